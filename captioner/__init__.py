@@ -1,0 +1,1 @@
+"""Caption data, metrics and models."""

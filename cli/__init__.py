@@ -1,0 +1,1 @@
+"""The `featshard` command: one module for each subcommand."""

@@ -1,0 +1,42 @@
+"""The command group. Subcommands import their heavy dependencies only when they run."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+COMMANDS = ("extract", "info", "show", "verify", "diff", "vacuum")
+EXIT_INTERRUPTED = 130
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"featshard.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from featshard.store.errors import FeatshardError
+
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone
+        except FeatshardError as error:
+            raise click.ClickException(str(error)) from error
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            raise click.ClickException(message) from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted. Finished work is kept; run the same command to go on.", err=True)
+            ctx.exit(EXIT_INTERRUPTED)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="featshard")
+def main() -> None:
+    """Extract image features once and keep them in LMDB shards that any team can read."""

@@ -1,0 +1,1 @@
+"""Images in, arrays out: decoding, weights, detectors and backbones."""

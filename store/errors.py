@@ -1,0 +1,28 @@
+"""Errors meant for users. The command prints them without a traceback."""
+
+
+class FeatshardError(Exception):
+    """Something the user can put right; the message says what and how."""
+
+
+class NotFoundError(FeatshardError, KeyError):
+    """The store has no such image, group, version or field."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote the message
+
+
+class AmbiguousNameError(NotFoundError):
+    """A short name fits several images."""
+
+
+class DamagedStoreError(FeatshardError):
+    """A file of the store is missing, or differs from what was written."""
+
+
+class StoreBusyError(FeatshardError):
+    """Another process is writing to the store."""
+
+
+class ConflictError(FeatshardError):
+    """Going on would mix recipes or replace another image's features."""
