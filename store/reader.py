@@ -1,0 +1,191 @@
+"""Reads a store. Takes no lock, needs no write permission and keeps no file open."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.store import records
+from featshard.store.catalog import Catalog
+from featshard.store.errors import DamagedStoreError, NotFoundError
+from featshard.store.records import Arrays
+from featshard.store.snapshot import Failure, Snapshot, on_latest
+from featshard.store.versions import Field, Version
+
+T = TypeVar("T")
+ImageName = str | int
+
+
+class ImageInfo(NamedTuple):
+    id: str
+    width: int  # of the upright original, like the boxes
+    height: int
+    path: Path  # where the file was when it was last extracted
+    content: str  # the first 32 digits of the file's SHA-256
+
+
+class FeatureStore:
+    """The images that a store held when it was opened, whatever is added meanwhile.
+
+    An image is named by its id, or by its file name, stem or COCO number where only one image fits.
+    A group is named by its name, for its current version, or by a version's id.
+    It is safe to share between threads, to fork and to pickle.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._opened = snapshot  # decides which images and versions there are
+        self._files = snapshot  # says where their records lie, and moves on when vacuum has moved them
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        store = cls(Snapshot(Path(path).expanduser().absolute()))
+        store._catalog()
+        return store
+
+    def refresh(self) -> bool:
+        """Take in what was published since opening. True if anything was."""
+        newer = self._opened.newer()
+        if newer:
+            self._opened = self._files = newer
+        return newer is not None
+
+    def close(self) -> None:
+        """Free the index. Arrays that were handed out stay valid."""
+        self._opened = self._files = Snapshot(self.path, self._opened.manifest)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self._catalog())
+
+    def __iter__(self) -> Iterator[str]:
+        return self.ids()
+
+    def __contains__(self, image: ImageName) -> bool:
+        try:
+            self._catalog().resolve(image)
+        except NotFoundError:
+            return False
+        return True
+
+    @property
+    def path(self) -> Path:
+        return self._opened.root
+
+    def groups(self) -> list[str]:
+        return list(self._opened.manifest.current)
+
+    def version(self, group: str) -> Version:
+        """A group's recipe, fields and names. Its `id` goes on naming it after a newer version is made."""
+        manifest = self._opened.manifest
+        return manifest.series[manifest.version_id(group)].version
+
+    def names(self, group: str, field: str) -> list[str]:
+        """The name of each id that a field can hold."""
+        names = self.version(group).names
+        if field not in names:
+            raise NotFoundError(f"{group} has no names for {field!r}. It has them for: {', '.join(names) or 'none'}.")
+        return list(names[field])
+
+    def ids(self, group: str | None = None) -> Iterator[str]:
+        """Every image's id, or only those that have `group`, in the order in which they were added."""
+        catalog = self._catalog()
+        if group is None:
+            return catalog.ids()
+        keys = catalog.keys(self.version(group))
+        places = self._following_files(group, lambda files, version_id: files.locations(version_id).find(keys))
+        return map(catalog.id, np.flatnonzero(places >= 0).tolist())
+
+    def image(self, image: ImageName) -> ImageInfo:
+        catalog = self._catalog()
+        entry = catalog.entry(catalog.resolve(image))
+        path = Path(entry.source.folder, entry.id.removeprefix(f"{entry.source.name}/"))
+        return ImageInfo(entry.id, entry.width, entry.height, path, entry.content.hex())
+
+    def failures(self) -> list[Failure]:
+        """The inputs that give no features at present, with the reasons."""
+        return on_latest(self.path, Snapshot.failures)
+
+    def get(self, image: ImageName, group: str) -> Arrays:
+        """One image's arrays, by field."""
+        batch = self.batch([image], group)
+        return {field.name: batch[field.name][0] for field in self.version(group).fields}
+
+    def batch(self, images: Iterable[ImageName], group: str) -> Arrays:
+        """The images' arrays, stacked and zero-padded, and "count": each image's number of regions or
+        concepts (1 for a grid or a global vector)."""
+        if isinstance(images, str):
+            raise TypeError("batch() takes a list of images; get() takes one.")
+        catalog, version = self._catalog(), self.version(group)
+        positions = [catalog.resolve(image) for image in images]
+
+        def read(files: Snapshot, version_id: str) -> Arrays:
+            locations = _locate(files, version_id, catalog, positions)
+            decoded = (
+                records.decode(version.fields, files.read(version_id, location).data) for location in locations.tolist()
+            )
+            return _stack(version.fields, decoded, len(positions), int(locations["rows"].max(initial=0)))
+
+        return self._following_files(group, read)
+
+    def _catalog(self) -> Catalog:
+        while True:
+            opened = self._opened
+            try:
+                return opened.catalog
+            except DamagedStoreError:
+                if not self.refresh() and self._opened is opened:
+                    raise
+
+    def _following_files(self, group: str, work: Callable[[Snapshot, str], T]) -> T:
+        """Run `work`, and again on the present files if vacuum has removed one that it needs."""
+        version_id = self._opened.manifest.version_id(group)
+        files = self._files
+        while True:
+            try:
+                return work(files, files.manifest.version_id(version_id))
+            except DamagedStoreError:
+                if (newer := files.newer()) is None:
+                    raise
+                files = self._files = newer
+
+
+def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
+    version, locations = files.manifest.series[version_id].version, files.locations(version_id)
+    places = locations.find(catalog.keys(version, positions))
+    for index in np.flatnonzero(places < 0):
+        # The file may have been edited since opening, and vacuum may have dropped the old record.
+        image_id = catalog.id(positions[index])
+        places[index] = locations.find(files.catalog.keys(version, [files.catalog.resolve(image_id)]))[0]
+        if places[index] < 0:
+            raise NotFoundError(f"{image_id} has no {version.group} in this store. `featshard extract` adds it.")
+    return locations.entries[places]
+
+
+def _stack(fields: Sequence[Field], decoded: Iterable[Arrays], size: int, rows: int) -> Arrays:
+    """Copies each record as it is read, while it is still in the processor's cache."""
+    batch = {
+        field.name: np.empty((size, rows, *field.shape[1:]) if field.is_variable else (size, *field.shape), field.dtype)
+        for field in fields
+    }
+    lengths: dict[str, list[int]] = {field.name: [] for field in fields if field.is_variable}
+    for index, arrays in enumerate(decoded):
+        for name, array in arrays.items():
+            if name not in lengths or len(array) == rows:
+                batch[name][index] = array
+            else:
+                batch[name][index, : len(array)] = array
+                batch[name][index, len(array) :] = 0
+            if name in lengths:
+                lengths[name].append(len(array))
+    for name, of_field in lengths.items():
+        batch[name] = np.ascontiguousarray(batch[name][:, : max(of_field, default=0)])
+    batch["count"] = np.array(next(iter(lengths.values()), [1] * size), np.int64)
+    return batch

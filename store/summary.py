@@ -1,0 +1,74 @@
+"""What a store holds, from its manifest and index alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from featshard.store.manifest import Source
+from featshard.store.snapshot import Failure, Snapshot, on_latest
+from featshard.store.versions import VARIABLE, Field
+
+
+@dataclass(frozen=True)
+class VersionSummary:
+    version: str
+    images: int
+    shards: int
+    bytes: int
+    fields: dict[str, str]
+    records_by_precision: dict[str, int]  # such as "cpu bfloat16"
+    models: dict[str, str]
+    recipe: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StoreSummary:
+    path: str
+    format: int
+    images: int
+    bytes: int
+    sources: tuple[Source, ...]
+    groups: dict[str, VersionSummary]  # the current version of each
+    other_versions: list[VersionSummary]
+    failures: list[Failure]
+
+
+def summarise(root: Path) -> StoreSummary:
+    return on_latest(root, _summarise)
+
+
+def _summarise(snapshot: Snapshot) -> StoreSummary:
+    manifest = snapshot.manifest
+    versions = {version_id: _summarise_version(snapshot, version_id) for version_id in manifest.series}
+    return StoreSummary(
+        path=str(snapshot.root),
+        format=manifest.format,
+        images=len(snapshot.catalog),
+        bytes=sum(version.bytes for version in versions.values()),
+        sources=manifest.sources,
+        groups={group: versions.pop(version_id) for group, version_id in manifest.current.items()},
+        other_versions=list(versions.values()),
+        failures=snapshot.failures(),
+    )
+
+
+def _summarise_version(snapshot: Snapshot, version_id: str) -> VersionSummary:
+    series = snapshot.manifest.series[version_id]
+    records: Counter[str] = Counter()
+    for shard in series.shards.values():
+        records[f"{shard.device} {shard.precision}"] += shard.records
+    return VersionSummary(
+        version=version_id,
+        images=int((snapshot.places(version_id) >= 0).sum()),
+        shards=len(series.shards),
+        bytes=sum(shard.size for shard in series.shards.values()),
+        fields={field.name: _layout(field) for field in series.version.fields},
+        records_by_precision=dict(records),
+        models=series.version.models,
+        recipe=series.version.recipe,
+    )
+
+
+def _layout(field: Field) -> str:
+    return "×".join("n" if size == VARIABLE else str(size) for size in field.shape) + f" {field.dtype}"

@@ -1,0 +1,64 @@
+"""A version of a feature group: the recipe that made it and the layout of its records."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+VARIABLE = -1
+UNLABELLED = "unlabelled"
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # the first size may be VARIABLE
+    sparse: bool = False  # stored as a bit mask and the non-zero values
+
+    @property
+    def is_variable(self) -> bool:
+        return self.shape[0] == VARIABLE
+
+
+class Version(msgspec.Struct, frozen=True, dict=True):
+    group: str
+    recipe: dict[str, Any]
+    """Everything that decides the values. Two versions with equal recipes are the same version."""
+    fields: tuple[Field, ...]
+    names: dict[str, list[str]] = {}
+    """For each field of ids, the name of every id."""
+    models: dict[str, str] = {}
+    """Where the weights came from. Only their digests, in the recipe, tell versions apart."""
+    keyed_by_boxes: bool = False
+    """Whether records depend on boxes that the user gave, as well as on the image."""
+
+    @property
+    def id(self) -> str:
+        digest = hashlib.sha256(msgspec.json.encode(self.recipe, order="sorted")).hexdigest()
+        return f"{self.group}-{digest[:12]}"
+
+    def largest_record(self, rows: int) -> int:
+        """Bytes for one image with `rows` regions, if none of its values is zero."""
+        total = 0
+        for field in self.fields:
+            values = math.prod(rows if size == VARIABLE else size for size in field.shape)
+            total += values * np.dtype(field.dtype).itemsize + (values // 8 if field.sparse else 0)
+        return total
+
+
+def recipe_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """(setting, first value, second value) wherever two recipes disagree."""
+    ours, theirs = dict(recipe_settings(first)), dict(recipe_settings(second))
+    return [(key, ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
+def recipe_settings(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested recipe as (dotted name, value) pairs."""
+    for key, value in recipe.items():
+        if isinstance(value, Mapping):
+            yield from recipe_settings(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,206 @@
+"""The one process that may change a store. Every change ends in one atomic replacement of the manifest."""
+
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from featshard.store.catalog import IMAGE, ImageEntry, image_row
+from featshard.store.errors import ConflictError, FeatshardError, StoreBusyError
+from featshard.store.logs import LogWriter
+from featshard.store.manifest import (
+    INDEX,
+    MANIFEST,
+    SHARDS,
+    Manifest,
+    Series,
+    read_manifest,
+    shard_file,
+    sync,
+    write_manifest,
+)
+from featshard.store.shards import SealedShard
+from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.versions import Version, recipe_differences
+
+LOCK = "writer.lock"
+SCRATCH = "scratch"
+
+
+@contextmanager
+def open_writer(root: Path, *, create: bool = False) -> Iterator["StoreWriter"]:
+    """Lock the store for writing. The system frees the lock when the process ends, however it ends."""
+    root = root.absolute()
+    if create and not (root / MANIFEST).exists():
+        _make_folder(root)
+    else:
+        read_manifest(root)
+    with (root / LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreBusyError(f"Another job is writing to {root}. Try again when it has ended.") from None
+        was_killed = any((root / SCRATCH).glob("*"))
+        shutil.rmtree(root / SCRATCH, ignore_errors=True)
+        # Its own name, so that a worker left over from a killed job cannot write into it.
+        scratch = root / SCRATCH / secrets.token_hex(6)
+        scratch.mkdir(parents=True)
+        try:
+            if not (root / MANIFEST).exists():
+                write_manifest(root, Manifest(), scratch)
+            yield StoreWriter(root, scratch, last_writer_was_killed=was_killed)
+        finally:
+            shutil.rmtree(root / SCRATCH, ignore_errors=True)
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+
+
+def _make_folder(root: Path) -> None:
+    if root.is_file():
+        raise FeatshardError(f"{root} is a file. A store is a folder.")
+    root.mkdir(parents=True, exist_ok=True)
+    names = {name for name in os.listdir(root) if not name.startswith(".")} - {"lost+found"}
+    leftovers = {LOCK, SCRATCH} if LOCK in names else set()
+    if MANIFEST not in names and names - leftovers:
+        raise FeatshardError(f"{root} holds other files and no {MANIFEST}. Give a new or empty folder as the store.")
+
+
+class StoreWriter:
+    def __init__(self, root: Path, scratch: Path, *, last_writer_was_killed: bool) -> None:
+        self.root = root
+        self.scratch = scratch
+        self.last_writer_was_killed = last_writer_was_killed
+        self.manifest = read_manifest(root)
+        self.at_opening = Snapshot(root, self.manifest)
+        self._catalog = self.at_opening.catalog
+        self._added: dict[str, int] = {}
+        self._declared: dict[str, Version] = {}
+        self._logs = LogWriter(root)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.root, self.manifest)
+
+    def declare(self, version: Version, *, beside_others: bool = False) -> None:
+        """Announce a version that shards will be published for. It is stored with the first of them.
+        A second recipe for a group is refused, unless it is meant to stand `beside_others`."""
+        current = self.manifest.current.get(version.group)
+        if current and version.id not in self.manifest.series and not beside_others:
+            raise _other_recipe(self.root, self.manifest.series[current].version, version)
+        self._declared[version.id] = version
+
+    def publish(
+        self,
+        shards: Sequence[SealedShard] = (),
+        images: Sequence[ImageEntry] = (),
+        failures: Sequence[Failure] = (),
+        *,
+        retire: Mapping[str, Collection[int]] | None = None,
+    ) -> None:
+        """Add shards, images and failures, and remove the shards to `retire` by version, all at once."""
+        if not (shards or images or failures or retire):
+            return
+        manifest = self._with_shards(self.manifest, shards)
+        manifest, added = self._with_images(manifest, images)
+        manifest = replace(manifest, failures=self._logs.append(manifest.failures, "failures", _lines(failures)))
+        for version_id, numbers in (retire or {}).items():
+            series = manifest.series[version_id]
+            kept = {number: shard for number, shard in series.shards.items() if number not in numbers}
+            manifest = _with_series(manifest, version_id, replace(series, shards=kept))
+        self._commit(manifest)
+        self._added.update(added)
+
+    def replace_failures(self, failures: Iterable[Failure]) -> None:
+        self._commit(replace(self.manifest, failures=self._logs.append((), "failures", _lines(failures))))
+
+    def make_current(self, version_id: str) -> None:
+        group = self.manifest.series[version_id].version.group
+        self._commit(replace(self.manifest, current={**self.manifest.current, group: version_id}))
+
+    def drop_version(self, version_id: str) -> None:
+        series = {id_: series for id_, series in self.manifest.series.items() if id_ != version_id}
+        # A group whose current version goes falls back on its newest other one.
+        current = {each.version.group: id_ for id_, each in series.items()}
+        current |= {group: id_ for group, id_ in self.manifest.current.items() if id_ != version_id}
+        self._commit(replace(self.manifest, series=series, current=current))
+
+    def compact_index(self) -> None:
+        """Write the index again without the entries that later ones have replaced."""
+        snapshot, manifest = self.snapshot(), self.manifest
+        if len(rows := snapshot.catalog.rows.tobytes()) < sum(part.size for part in manifest.images):
+            manifest = replace(manifest, images=self._logs.append((), "images", rows))
+        for version_id, series in self.manifest.series.items():
+            entries = snapshot.locations(version_id).entries.tobytes()
+            if len(entries) < sum(part.size for part in series.locations):
+                locations = self._logs.append((), version_id, entries)
+                manifest = _with_series(manifest, version_id, replace(series, locations=locations))
+        if manifest is not self.manifest:
+            self._commit(manifest)
+
+    def _with_shards(self, manifest: Manifest, shards: Sequence[SealedShard]) -> Manifest:
+        for sealed in shards:
+            version_id, number = sealed.version_id, manifest.next_shard
+            series = manifest.series.get(version_id) or Series(self._declared[version_id])
+            target = self.root / shard_file(version_id, number)
+            if not target.parent.exists():
+                target.parent.mkdir(parents=True)
+                sync(self.root / SHARDS)
+            sealed.path.replace(target)
+            sync(target.parent)
+            entries = sealed.locations.copy()
+            entries["shard"] = number
+            locations = self._logs.append(series.locations, version_id, entries.tobytes())
+            series = replace(series, shards={**series.shards, number: sealed.entry}, locations=locations)
+            current = {**manifest.current}
+            current.setdefault(series.version.group, version_id)
+            manifest = replace(_with_series(manifest, version_id, series), next_shard=number + 1, current=current)
+        return manifest
+
+    def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
+        sources = {source: index for index, source in enumerate(manifest.sources)}
+        added: dict[str, int] = {}
+        rows = []
+        for image in images:
+            position = self._added.get(image.id, self._catalog.position(image.id))
+            if position is None:
+                position = added.setdefault(image.id, len(self._catalog) + len(self._added) + len(added))
+            rows.append(image_row(image, position, sources.setdefault(image.source, len(sources))))
+        ids = self._logs.append(manifest.ids, "ids", "".join(f"{image_id}\0" for image_id in added).encode())
+        log = self._logs.append(manifest.images, "images", np.array(rows, IMAGE).tobytes())
+        return replace(manifest, sources=tuple(sources), ids=ids, images=log), added
+
+    def _commit(self, manifest: Manifest) -> None:
+        before, after = self.manifest, replace(manifest, generation=self.manifest.generation + 1)
+        if (self.root / INDEX).exists():
+            sync(self.root / INDEX)
+        write_manifest(self.root, after, self.scratch)
+        self.manifest = after
+        for name in before.files() - after.files():
+            (self.root / name).unlink(missing_ok=True)
+
+
+def _with_series(manifest: Manifest, version_id: str, series: Series) -> Manifest:
+    return replace(manifest, series={**manifest.series, version_id: series})
+
+
+def _lines(failures: Iterable[Failure]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(failures)
+
+
+def _other_recipe(root: Path, stored: Version, wanted: Version) -> ConflictError:
+    differences = recipe_differences(stored.models, wanted.models) + recipe_differences(stored.recipe, wanted.recipe)
+    lines = [f"  {setting}: {theirs} in the store, {ours} now" for setting, theirs, ours in differences]
+    return ConflictError(
+        "\n".join(
+            [
+                f"The {stored.group} in {root} were made by another recipe:",
+                *lines,
+                "Use the store's settings (`featshard info` shows them), or write to a new store.",
+            ]
+        )
+    )
