@@ -1,0 +1,87 @@
+"""From the user's settings to the models that they mean and the version of each group. Loads no model."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from featshard.extract.backbone_recipe import GRID_SIDE, BackboneRecipe, backbone_recipe
+from featshard.extract.detection import DetectorRecipe
+from featshard.extract.detr_recipe import detr_recipe
+from featshard.extract.settings import GROUPS, PRESETS, ModelSettings
+from featshard.store.errors import FeatshardError
+from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version
+
+DETECTOR_GROUPS = frozenset({"regions", "concepts"})
+BACKBONE_GROUPS = frozenset({"grid", "global"})
+CONCEPTS_KEPT = 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    versions: dict[str, Version]
+    detector: DetectorRecipe | None
+    backbone: BackboneRecipe | None
+
+    def only(self, groups: Collection[str]) -> "Recipe":
+        """Without the networks that these groups do not need."""
+        return Recipe(
+            {group: version for group, version in self.versions.items() if group in groups},
+            self.detector if DETECTOR_GROUPS.intersection(groups) else None,
+            self.backbone if BACKBONE_GROUPS.intersection(groups) else None,
+        )
+
+
+def make_recipe(settings: ModelSettings) -> Recipe:
+    if settings.preset not in PRESETS:
+        raise FeatshardError(f"There is no preset {settings.preset!r}; choose from {', '.join(PRESETS)}.")
+    if not settings.features or not set(settings.features) <= set(GROUPS):
+        raise FeatshardError(f"features is {list(settings.features)}; choose from {', '.join(GROUPS)}.")
+    preset = PRESETS[settings.preset]
+    versions: dict[str, Version] = {}
+    detector, backbone = None, None
+    if DETECTOR_GROUPS.intersection(settings.features):
+        detector = _detector_recipe(settings.detector or preset.detector, settings)
+        versions |= _detector_versions(detector)
+    if BACKBONE_GROUPS.intersection(settings.features):
+        backbone = backbone_recipe(settings.backbone or preset.backbone, settings.backbone_weights)
+        versions |= _backbone_versions(backbone)
+    return Recipe({group: versions[group] for group in GROUPS if group in settings.features}, detector, backbone)
+
+
+def _detector_recipe(name: str, settings: ModelSettings) -> DetectorRecipe:
+    name = PRESETS["compact"].detector if name == "detr" else name
+    if "/" not in name:
+        raise FeatshardError(f"There is no detector {name!r}. Give detr, or a DETR's repository on the Hub.")
+    return detr_recipe(name, settings.detector_weights)
+
+
+def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
+    recipe, models = {"detector": detector.settings()}, {"detector": detector.origin}
+    fields = [
+        Field("features", "float16", (VARIABLE, detector.channels)),
+        Field("boxes", "float32", (VARIABLE, 4)),
+        *_scored_ids("labels", "label_scores"),
+    ]
+    names = {"labels": detector.labels}
+    if detector.attributes:
+        fields += _scored_ids("attributes", "attribute_scores")
+        names["attributes"] = detector.attributes
+    concepts = {"method": "noisy-OR over the regions' class scores", "kept": CONCEPTS_KEPT, **recipe}
+    words = [label for label in detector.labels if label != UNLABELLED]
+    return {
+        "regions": Version("regions", recipe, tuple(fields), names, models),
+        "concepts": Version("concepts", concepts, _scored_ids("words", "scores"), {"words": words}, models),
+    }
+
+
+def _backbone_versions(backbone: BackboneRecipe) -> dict[str, Version]:
+    recipe, models = {"backbone": backbone.settings()}, {"backbone": backbone.origin}
+    grid = Field("features", "float16", (GRID_SIDE, GRID_SIDE, backbone.channels), sparse=True)
+    mean = Field("features", "float16", (backbone.channels,))
+    return {
+        "grid": Version("grid", recipe, (grid,), models=models),
+        "global": Version("global", recipe, (mean,), models=models),
+    }
+
+
+def _scored_ids(ids: str, scores: str) -> tuple[Field, Field]:
+    return Field(ids, "int32", (VARIABLE,)), Field(scores, "float32", (VARIABLE,))

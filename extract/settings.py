@@ -1,0 +1,31 @@
+"""What the user asks to have extracted."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "float32"]
+GROUPS = ("regions", "grid", "global", "concepts")
+DEVICES, PRECISIONS = get_args(Device), get_args(Precision)
+
+
+class Preset(NamedTuple):
+    detector: str
+    backbone: str
+
+
+PRESETS = {
+    "paper": Preset("unc-nlp/frcnn-vg-finetuned", "timm/resnet152.tv_in1k"),
+    "compact": Preset("facebook/detr-resnet-50", "timm/resnet50.a1_in1k"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    preset: str = "paper"
+    features: tuple[str, ...] = GROUPS
+    detector: str | None = None
+    detector_weights: Path | None = None
+    backbone: str | None = None
+    backbone_weights: Path | None = None
