@@ -19,7 +19,5 @@ def require(available, reason):
 
 def shared(relative):
     path = SHARED / relative
-    require(
-        path.exists(), f"needs the test data {relative}; set FEATSHARD_TEST_DATA to the folder that holds it"
-    )
+    require(path.exists(), f"needs the test data {relative}; set FEATSHARD_TEST_DATA to the folder that holds it")
     return path

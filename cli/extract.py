@@ -1,0 +1,56 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from featshard.cli.options import PATH, json_option
+from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, PRESETS
+
+EXIT_SOME_FAILED = 3
+
+
+def _groups(context: click.Context, parameter: click.Parameter, value: str) -> list[str]:
+    return [click.Choice(GROUPS, case_sensitive=False)(name.strip(), parameter, context) for name in value.split(",")]
+
+
+@click.command("extract")
+@click.argument("sources", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", "store", required=True, type=PATH, metavar="STORE", help="The store to make or add to.")
+@click.option(
+    "--preset",
+    type=click.Choice(list(PRESETS)),
+    default="paper",
+    show_default=True,
+    help="paper: Faster R-CNN and ResNet-152. compact: DETR and ResNet-50, for laptops.",
+)
+@click.option("--features", default=",".join(GROUPS), show_default=True, callback=_groups, metavar="GROUPS")
+@click.option("--detector", metavar="NAME", help="Instead of the preset's: detr, or a DETR on the Hub.")
+@click.option("--detector-weights", type=PATH, metavar="DIR", help="The detector's weights, instead of a download.")
+@click.option("--backbone", metavar="NAME", help="Instead of the preset's: any timm ResNet.")
+@click.option("--backbone-weights", type=PATH, help="The backbone's weights, instead of a download.")
+@click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
+@click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster instead of starting a private one.")
+@click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
+@click.option("--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True)
+@click.option("--name", help="Begin new ids with this instead of the source folder's name.")
+@click.option("--replace", is_flag=True, help="Let images from another folder take over ids that the store has.")
+@json_option
+def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: Any) -> None:
+    """Extract features from folders of images into a store.
+
+    Only what the store lacks is computed, so the same command resumes an interrupted job.
+    """
+    from featshard.cli.terminal import failure_lines, print_json, say, say_list, terminal_reporter
+    from featshard.pipelines import extract
+
+    with terminal_reporter() as reporter:
+        report = extract(sources, store, reporter=reporter, **options)
+    say(
+        f"Extracted {report.extracted:,}, cached {report.cached:,}, failed {report.failed:,} ({report.seconds:.1f} s)",
+        err=True,
+    )
+    say_list(failure_lines(report.failures), err=True)
+    if as_json:
+        print_json(report)
+    if report.failed:
+        raise SystemExit(EXIT_SOME_FAILED)

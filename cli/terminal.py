@@ -1,0 +1,84 @@
+"""Messages and progress on standard error; results on standard output."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from featshard.pipelines.reporting import Reporter
+
+LOG_EVERY_SECONDS = 15
+LISTED = 20
+
+
+class TerminalReporter(Reporter):
+    """A bar on a terminal, and a line now and then in a log file."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._activities: dict[str, TaskID] = {}
+        self._logged_at = time.monotonic()
+
+    def message(self, text: str) -> None:
+        self._bar.console.out(plain(text), highlight=False)
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        if activity not in self._activities:
+            for earlier in self._activities.values():
+                self._bar.update(earlier, visible=False)
+            self._activities[activity] = self._bar.add_task(activity, total=total, status="")
+        task = self._bar.tasks[self._activities[activity]]
+        status = f"{done:,}/{total:,}"
+        if task.speed:
+            status += f", {task.speed:,.1f}/s, {timedelta(seconds=round((total - done) / task.speed))} left"
+        self._bar.update(task.id, completed=done, total=total, status=status)
+        if not self._bar.console.is_terminal and time.monotonic() - self._logged_at > LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
+            self.message(f"{activity}: {status}")
+
+
+@contextmanager
+def terminal_reporter() -> Iterator[TerminalReporter]:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}")
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=4,
+        speed_estimate_period=90,
+    )
+    with bar:
+        yield TerminalReporter(bar)
+
+
+def plain(text: str) -> str:
+    """File names can hold control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(plain(text), err=err)
+
+
+def say_list(lines: Sequence[str], *, indent: str = "  ", err: bool = False) -> None:
+    for line in lines[:LISTED]:
+        say(indent + line, err=err)
+    if len(lines) > LISTED:
+        say(f"{indent}and {len(lines) - LISTED:,} more; --json lists them all", err=err)
+
+
+def failure_lines(failures: Iterable[Any]) -> list[str]:
+    return [f"{failure.path}: {failure.reason}" for failure in failures]
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")

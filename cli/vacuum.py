@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import click
+
+from featshard.cli.options import json_option, store_argument
+
+
+@click.command("vacuum")
+@store_argument
+@click.option("--drop-version", "drop_versions", multiple=True, metavar="ID", help="Delete this version of a group.")
+@json_option
+def command(store: Path, drop_versions: tuple[str, ...], as_json: bool) -> None:
+    """Merge small shards and drop superseded records. Safe beside readers."""
+    from featshard.cli.terminal import print_json, say
+    from featshard.pipelines.reporting import format_bytes
+    from featshard.store.vacuum import vacuum
+
+    report = vacuum(store, drop_versions=drop_versions)
+    if as_json:
+        print_json(report)
+        return
+    for moment, size in (("Before", report.before), ("After", report.after)):
+        say(f"{moment}: {size.records:,} records, {format_bytes(size.bytes)} in {size.shards:,} shards")

@@ -1,0 +1,170 @@
+"""Decides what each input still needs, and keeps the account of what became of it."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.extract.images import ImageError, read_image_file
+from featshard.pipelines.identity import Input
+from featshard.pipelines.scanning import printable
+from featshard.pipelines.threads import map_ahead
+from featshard.store.catalog import ImageEntry, content_digest
+from featshard.store.locations import KEY
+from featshard.store.manifest import shard_file
+from featshard.store.shards import check_size
+from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.versions import Version
+
+HASHING_THREADS = 4
+HASHING_CHUNK = 64
+Size = tuple[int, int]
+
+
+class WorkItem(NamedTuple):
+    path: str
+    content: bytes
+    groups: tuple[str, ...]
+
+
+class Cache:
+    """Which records a store already has that are good enough for this job."""
+
+    def __init__(self, snapshot: Snapshot, versions: Mapping[str, Version], *, float32_only: bool) -> None:
+        self._snapshot = snapshot
+        self._versions = versions
+        self._usable_shards: dict[str, NDArray[np.bool_]] = {}
+        for group, version in versions.items():
+            if series := snapshot.manifest.series.get(version.id):
+                usable = self._usable_shards[group] = np.zeros(snapshot.manifest.next_shard, bool)
+                for number, shard in series.shards.items():
+                    check_size(snapshot.root / shard_file(version.id, number), shard)
+                    usable[number] = shard.precision == "float32" or not float32_only
+
+    def missing_groups(self, contents: Sequence[bytes]) -> list[tuple[str, ...]]:
+        keys = np.frombuffer(b"".join(contents), KEY)
+        stored = [self._has(group, keys).tolist() for group in self._versions]
+        return [
+            tuple(group for group, has in zip(self._versions, row, strict=True) if not has)
+            for row in zip(*stored, strict=True)
+        ]
+
+    def _has(self, group: str, keys: NDArray[Any]) -> NDArray[np.bool_]:
+        has = np.zeros(len(keys), bool)
+        if group in self._usable_shards:
+            locations = self._snapshot.locations(self._versions[group].id)
+            places = locations.find(keys)
+            has[places >= 0] = self._usable_shards[group][locations.entries["shard"][places[places >= 0]]]
+        return has
+
+
+class Plan:
+    """New and changed files are read and hashed a little ahead of the workers, so a large job starts at
+    once. Files with equal content become one work item."""
+
+    def __init__(
+        self, inputs: Sequence[Input], snapshot: Snapshot, versions: Mapping[str, Version], cache: Cache
+    ) -> None:
+        self.total = len(inputs)
+        self.extracted = self.cached = 0
+        self.failures: list[Failure] = []
+        self.ready: deque[WorkItem] = deque()
+        self._catalog, self._groups, self._cache = snapshot.catalog, tuple(versions), cache
+        self._new_entries: list[ImageEntry] = []
+        self._failures_taken = 0
+        self._waiting: dict[bytes, list[Input]] = {}
+        self._finished: dict[bytes, Size] = {}
+        self._records_to_make: Counter[str] = Counter()
+        unchanged = [(each, each.stored.content) for each in inputs if each.is_unchanged and each.stored]
+        self._sort(unchanged)
+        changed = [each for each in inputs if not each.is_unchanged]
+        self._unread = len(changed)
+        chunks = (changed[start : start + HASHING_CHUNK] for start in range(0, len(changed), HASHING_CHUNK))
+        self._hashed = map_ahead(_hash_files, chunks, threads=HASHING_THREADS, ahead=HASHING_THREADS)
+
+    @property
+    def settled(self) -> int:
+        return self.extracted + self.cached + len(self.failures)
+
+    @property
+    def is_fully_read(self) -> bool:
+        return not self._unread
+
+    def records_to_make(self) -> dict[str, int]:
+        """By group; an upper bound until every file has been read."""
+        counts = {group: self._records_to_make[group] + self._unread for group in self._groups}
+        return {group: count for group, count in counts.items() if count}
+
+    def read_more(self) -> bool:
+        """Hash a few more files. False when none is left."""
+        chunk = next(self._hashed, [])
+        self._unread -= len(chunk)
+        self._sort([(each, content) for each, content in chunk if isinstance(content, bytes)])
+        self.failures += [_failure(each, reason) for each, reason in chunk if isinstance(reason, str)]
+        return bool(chunk)
+
+    def work(self) -> Iterator[WorkItem]:
+        while self.ready or self.read_more():
+            if self.ready:
+                yield self.ready.popleft()
+
+    def succeed(self, item: WorkItem, size: Size) -> None:
+        self._finished[item.content] = size
+        inputs = self._close(item)
+        self.extracted += 1
+        self.cached += len(inputs) - 1
+        for each in inputs:
+            self._enter(each, item.content, size)
+
+    def fail(self, item: WorkItem, reason: str, *, killed_worker: bool = False) -> None:
+        self.failures += [_failure(each, reason, killed_worker) for each in self._close(item)]
+
+    def take_news(self) -> tuple[list[ImageEntry], list[Failure]]:
+        """The entries and failures that the store has not been told of."""
+        news = self._new_entries, self.failures[self._failures_taken :]
+        self._new_entries, self._failures_taken = [], len(self.failures)
+        return news
+
+    def close(self) -> None:
+        self._hashed.close()
+
+    def _sort(self, inputs: Sequence[tuple[Input, bytes]]) -> None:
+        all_missing = self._cache.missing_groups([content for _, content in inputs])
+        for (each, content), missing in zip(inputs, all_missing, strict=True):
+            if not missing and each.is_unchanged:
+                self.cached += 1
+            elif size := self._finished.get(content) or (None if missing else self._catalog.size_of(content)):
+                self.cached += 1
+                self._enter(each, content, size)
+            elif content in self._waiting:
+                self._waiting[content].append(each)
+            else:
+                self._waiting[content] = [each]
+                self.ready.append(WorkItem(each.file.path, content, missing or self._groups))
+                self._records_to_make.update(self.ready[-1].groups)
+
+    def _close(self, item: WorkItem) -> list[Input]:
+        self._records_to_make.subtract(item.groups)
+        return self._waiting.pop(item.content)
+
+    def _enter(self, each: Input, content: bytes, size: Size) -> None:
+        entry = ImageEntry(each.id, each.file.source, content, each.file.stamp, *size)
+        if entry != each.stored:
+            self._new_entries.append(entry)
+
+
+def _hash_files(inputs: Sequence[Input]) -> list[tuple[Input, bytes | str]]:
+    return [(each, _content_or_reason(each)) for each in inputs]
+
+
+def _content_or_reason(each: Input) -> bytes | str:
+    try:
+        return each.file.error or content_digest(read_image_file(each.file.path))
+    except ImageError as error:
+        return str(error)
+
+
+def _failure(each: Input, reason: str, killed_worker: bool = False) -> Failure:
+    return Failure(each.id, printable(each.file.path), reason, killed_worker)

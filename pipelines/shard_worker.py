@@ -1,0 +1,140 @@
+"""The one routine that makes shards, in this process or in a Ray worker."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from featshard.extract.extractor import Extractor, Prepared
+from featshard.extract.images import ImageError, decoded, read_image_file
+from featshard.extract.runtime import Runtime
+from featshard.pipelines.planning import Size, WorkItem
+from featshard.pipelines.shard_job import ShardJob, ShardOutput
+from featshard.pipelines.tasks import Finished, Task
+from featshard.pipelines.threads import map_ahead
+from featshard.store import records
+from featshard.store.catalog import content_digest
+from featshard.store.records import Arrays, Record
+from featshard.store.shards import ShardWriter
+
+MOST_STREAMS = 8
+GPU_BATCH = 32
+
+
+class _Decoded(NamedTuple):
+    position: int
+    prepared: Prepared | str  # or the reason why there is none
+
+
+class _Computed(NamedTuple):
+    position: int
+    outcome: Size | str
+    records: dict[str, Record]
+
+
+class ShardWorker:
+    """Decoding, the networks and writing overlap. On processors, each core takes whole images on its own,
+    which is faster than sharing each layer; a GPU takes batches."""
+
+    def __init__(self, job: ShardJob, cores: int | None) -> None:
+        self._job = job
+        self._cores = cores or torch.get_num_threads()
+        self._runtime = Runtime.choose(job.device, job.precision)
+        self._extractor: Extractor | None = None
+        self._loading = threading.Lock()
+        self._batch_size = GPU_BATCH if self._runtime.on_gpu else 1
+
+    def prepare(self) -> None:
+        self._loaded()
+
+    def run(self, task: Task[WorkItem]) -> Finished:
+        streams = 1 if self._runtime.on_gpu else min(self._cores, MOST_STREAMS, len(task.items))
+        made_with = {"device": self._runtime.device.type, "precision": self._runtime.precision}
+        versions = self._job.recipe.versions
+        writers = {group: ShardWriter(self._job.scratch, versions[group], **made_with) for group in versions}
+        outcomes: list[Size | str] = []
+        images = map_ahead(
+            lambda position: self._decode(task, position),
+            task.indexes_in_time(),
+            threads=self._cores,
+            ahead=streams * self._batch_size,
+        )
+        batches = map_ahead(
+            lambda batch: self._compute(task, batch), self._batches(images), threads=streams, ahead=streams
+        )
+        with self._runtime.settings(threads=self._cores // streams), closing(images), closing(batches):
+            for batch in batches:
+                for position, outcome, by_group in batch:
+                    for group, record in by_group.items():
+                        writers[group].add(record)
+                    outcomes.append(outcome)
+                    task.finish(position)
+        return Finished(
+            len(outcomes), ShardOutput([writer.seal() for writer in writers.values() if len(writer)], outcomes)
+        )
+
+    def _loaded(self) -> Extractor:
+        with self._loading:
+            self._extractor = self._extractor or Extractor(self._job.recipe, self._runtime)
+            return self._extractor
+
+    def _decode(self, task: Task[WorkItem], position: int) -> _Decoded:
+        task.start(position)
+        item = task.items[position]
+        try:
+            data = read_image_file(item.path)
+            if content_digest(data) != item.content:
+                raise ImageError("the file changed while the job ran")
+            with decoded(data) as image:
+                return _Decoded(position, self._loaded().prepare(image, item.groups))
+        except ImageError as error:
+            return _Decoded(position, str(error))
+
+    def _batches(self, images: Iterable[_Decoded]) -> Iterator[list[_Decoded]]:
+        while batch := list(islice(images, self._batch_size)):
+            yield batch
+
+    def _compute(self, task: Task[WorkItem], batch: list[_Decoded]) -> list[_Computed]:
+        features = iter(self._features([prepared for _, prepared in batch if not isinstance(prepared, str)]))
+        return [
+            _Computed(position, prepared, {})
+            if isinstance(prepared, str)
+            else self._encode(position, task.items[position], prepared.size, next(features))
+            for position, prepared in batch
+        ]
+
+    def _features(self, batch: list[Prepared]) -> list[dict[str, Arrays] | str]:
+        """Halves the batch, for good, whenever the GPU runs out of memory."""
+        features: list[dict[str, Arrays] | str] = []
+        while part := batch[len(features) : len(features) + self._batch_size]:
+            try:
+                features += self._loaded()(part)
+            except torch.OutOfMemoryError:
+                if len(part) == 1:
+                    features.append("the GPU has too little free memory for it")
+                else:
+                    self._batch_size = len(part) // 2
+        return features
+
+    def _encode(self, position: int, item: WorkItem, size: Size, features: dict[str, Arrays] | str) -> _Computed:
+        if isinstance(features, str):
+            return _Computed(position, features, {})
+        if not all(_is_finite(array) for group in item.groups for array in features[group].values()):
+            return _Computed(
+                position, f"its features overflow in {self._runtime.precision}, or the weights are bad", {}
+            )
+        versions = self._job.recipe.versions
+        encoded = {
+            group: records.encode(item.content, versions[group].fields, features[group]) for group in item.groups
+        }
+        return _Computed(position, size, encoded)
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    if array.dtype == np.float16:  # by the exponent's bits: NumPy's own test is 20 times slower for this type
+        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())
