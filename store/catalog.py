@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -56,6 +56,10 @@ def image_row(entry: ImageEntry, position: int, source: int) -> tuple[Any, ...]:
     return (position, source, *lookups, entry.content, entry.boxes_digest, entry.stamp, entry.width, entry.height)
 
 
+def encode_ids(ids: Iterable[str]) -> bytes:
+    return "".join(f"{image_id}\0" for image_id in ids).encode()
+
+
 class Catalog:
     def __init__(self, ids: bytearray, images: bytearray, sources: tuple[Source, ...]) -> None:
         self._ids = ids
@@ -67,6 +71,14 @@ class Catalog:
             np.maximum.at(latest, rows["position"], np.arange(len(rows)))
             rows = rows[latest]
         self.rows: NDArray[Any] = rows
+
+    @classmethod
+    def of_ids(cls, ids: Iterable[str]) -> "Catalog":
+        """For finding images by name where there is no store."""
+        source, distinct = Source("", ""), dict.fromkeys(ids)
+        entries = (ImageEntry(image_id, source, bytes(KEY.itemsize), 0, 0, 0) for image_id in distinct)
+        rows = np.array([image_row(entry, position, 0) for position, entry in enumerate(entries)], IMAGE)
+        return cls(bytearray(encode_ids(distinct)), bytearray(rows.tobytes()), (source,))
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -84,8 +96,7 @@ class Catalog:
 
     def keys(self, version: Version, positions: Any = slice(None)) -> NDArray[Any]:
         """The keys of these images' records in a version."""
-        contents: NDArray[Any] = self.rows["content"][positions]
-        return record_keys(contents, self.rows["boxes_digest"][positions]) if version.keyed_by_boxes else contents
+        return record_keys(version, self.rows["content"][positions], self.rows["boxes_digest"][positions])
 
     def position(self, image_id: str) -> int | None:
         """Where exactly this id is."""

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from featshard.store.versions import Version
+
 KEY = np.dtype("V16")
 LOCATION = np.dtype([("key", KEY), ("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("rows", "<u4")])
 
@@ -37,8 +39,10 @@ class Locations:
         return found
 
 
-def record_keys(contents: NDArray[Any], boxes_digests: NDArray[np.uint64]) -> NDArray[Any]:
-    """The keys of records that depend on given boxes as well as on the image."""
+def record_keys(version: Version, contents: NDArray[Any], boxes_digests: NDArray[np.uint64]) -> NDArray[Any]:
+    """An image's content is the key of its record, mixed with its given boxes where they matter."""
+    if not version.keyed_by_boxes:
+        return contents
     halves = contents.copy().view("<u8").reshape(-1, 2)
     halves[:, 0] ^= boxes_digests
     return halves.view(KEY).ravel()

@@ -1,19 +1,18 @@
 """Reads a store. Takes no lock, needs no write permission and keeps no file open."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store import records
 from featshard.store.catalog import Catalog
 from featshard.store.errors import DamagedStoreError, NotFoundError
 from featshard.store.records import Arrays
 from featshard.store.snapshot import Failure, Snapshot, on_latest
-from featshard.store.versions import Field, Version
+from featshard.store.versions import Version
 
 T = TypeVar("T")
 ImageName = str | int
@@ -123,17 +122,12 @@ class FeatureStore:
         concepts (1 for a grid or a global vector)."""
         if isinstance(images, str):
             raise TypeError("batch() takes a list of images; get() takes one.")
-        catalog, version = self._catalog(), self.version(group)
+        catalog = self._catalog()
         positions = [catalog.resolve(image) for image in images]
-
-        def read(files: Snapshot, version_id: str) -> Arrays:
-            locations = _locate(files, version_id, catalog, positions)
-            decoded = (
-                records.decode(version.fields, files.read(version_id, location).data) for location in locations.tolist()
-            )
-            return _stack(version.fields, decoded, len(positions), int(locations["rows"].max(initial=0)))
-
-        return self._following_files(group, read)
+        return self._following_files(
+            group,
+            lambda files, version_id: files.read_batch(version_id, _locate(files, version_id, catalog, positions)),
+        )
 
     def _catalog(self) -> Catalog:
         while True:
@@ -167,25 +161,3 @@ def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[
         if places[index] < 0:
             raise NotFoundError(f"{image_id} has no {version.group} in this store. `featshard extract` adds it.")
     return locations.entries[places]
-
-
-def _stack(fields: Sequence[Field], decoded: Iterable[Arrays], size: int, rows: int) -> Arrays:
-    """Copies each record as it is read, while it is still in the processor's cache."""
-    batch = {
-        field.name: np.empty((size, rows, *field.shape[1:]) if field.is_variable else (size, *field.shape), field.dtype)
-        for field in fields
-    }
-    lengths: dict[str, list[int]] = {field.name: [] for field in fields if field.is_variable}
-    for index, arrays in enumerate(decoded):
-        for name, array in arrays.items():
-            if name not in lengths or len(array) == rows:
-                batch[name][index] = array
-            else:
-                batch[name][index, : len(array)] = array
-                batch[name][index, len(array) :] = 0
-            if name in lengths:
-                lengths[name].append(len(array))
-    for name, of_field in lengths.items():
-        batch[name] = np.ascontiguousarray(batch[name][:, : max(of_field, default=0)])
-    batch["count"] = np.array(next(iter(lengths.values()), [1] * size), np.int64)
-    return batch

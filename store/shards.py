@@ -105,18 +105,36 @@ class ShardWriter:
 
 
 def read_record(path: str | Path, key: bytes, offset: int, size: int) -> bytes:
-    """One record, checked. No descriptor stays open, so the number of shards has no limit."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        raise DamagedStoreError(f"{path} is missing. {_REPAIR}") from None
+    """One record as it is stored, checked."""
+    descriptor = _open_for_reading(path)
     try:
         data = os.pread(descriptor, size, offset)
     finally:
         os.close(descriptor)
     if not records.is_intact(key, data):
-        raise DamagedStoreError(f"{path} holds a damaged record. {_REPAIR}")
+        raise _damaged_record(path)
     return data
+
+
+def read_into(batch: records.Batch, path: str, key: bytes, offset: int) -> None:
+    descriptor = _open_for_reading(path)
+    try:
+        if not batch.read_next(descriptor, key, offset):
+            raise _damaged_record(path)
+    finally:
+        os.close(descriptor)
+
+
+def _open_for_reading(path: str | Path) -> int:
+    """Opened for each record, which costs little, so that the number of shards has no limit."""
+    try:
+        return os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        raise DamagedStoreError(f"{path} is missing. {_REPAIR}") from None
+
+
+def _damaged_record(path: str | Path) -> DamagedStoreError:
+    return DamagedStoreError(f"{path} holds a damaged record. {_REPAIR}")
 
 
 def check_size(path: Path, entry: Shard) -> None:

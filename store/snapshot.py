@@ -14,8 +14,8 @@ from featshard.store.errors import DamagedStoreError
 from featshard.store.locations import Locations
 from featshard.store.logs import read_log
 from featshard.store.manifest import Manifest, read_manifest, shard_file
-from featshard.store.records import Record
-from featshard.store.shards import read_record
+from featshard.store.records import Arrays, Batch, Record
+from featshard.store.shards import read_into, read_record
 
 T = TypeVar("T")
 
@@ -59,6 +59,13 @@ class Snapshot:
     def read(self, version_id: str, location: tuple[bytes, int, int, int, int]) -> Record:
         key, shard, offset, size, rows = location
         return Record(key, read_record(f"{self.root}/{shard_file(version_id, shard)}", key, offset, size), rows)
+
+    def read_batch(self, version_id: str, locations: NDArray[Any]) -> Arrays:
+        fields, root = self.manifest.series[version_id].version.fields, str(self.root)
+        batch = Batch(fields, len(locations), int(locations["rows"].max(initial=0)))
+        for key, shard, offset, _, _ in locations.tolist():
+            read_into(batch, f"{root}/{shard_file(version_id, shard)}", key, offset)
+        return batch.arrays()
 
     def newer(self) -> "Snapshot | None":
         """The present state, if the store has changed since this snapshot."""

@@ -22,6 +22,9 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_variable(self) -> bool:
         return self.shape[0] == VARIABLE
 
+    def shape_with(self, rows: int) -> tuple[int, ...]:
+        return (rows, *self.shape[1:]) if self.is_variable else self.shape
+
 
 class Version(msgspec.Struct, frozen=True, dict=True):
     group: str
@@ -44,7 +47,7 @@ class Version(msgspec.Struct, frozen=True, dict=True):
         """Bytes for one image with `rows` regions, if none of its values is zero."""
         total = 0
         for field in self.fields:
-            values = math.prod(rows if size == VARIABLE else size for size in field.shape)
+            values = math.prod(field.shape_with(rows))
             total += values * np.dtype(field.dtype).itemsize + (values // 8 if field.sparse else 0)
         return total
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from featshard.store.catalog import IMAGE, ImageEntry, image_row
+from featshard.store.catalog import IMAGE, ImageEntry, encode_ids, image_row
 from featshard.store.errors import ConflictError, FeatshardError, StoreBusyError
 from featshard.store.logs import LogWriter
 from featshard.store.manifest import (
@@ -170,7 +170,7 @@ class StoreWriter:
             if position is None:
                 position = added.setdefault(image.id, len(self._catalog) + len(self._added) + len(added))
             rows.append(image_row(image, position, sources.setdefault(image.source, len(sources))))
-        ids = self._logs.append(manifest.ids, "ids", "".join(f"{image_id}\0" for image_id in added).encode())
+        ids = self._logs.append(manifest.ids, "ids", encode_ids(added))
         log = self._logs.append(manifest.images, "images", np.array(rows, IMAGE).tobytes())
         return replace(manifest, sources=tuple(sources), ids=ids, images=log), added
 
