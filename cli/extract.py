@@ -4,13 +4,22 @@ from typing import Any
 import click
 
 from featshard.cli.options import PATH, json_option
-from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, PRESETS
+from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, PRESETS, SELECTIONS
 
 EXIT_SOME_FAILED = 3
 
 
 def _groups(context: click.Context, parameter: click.Parameter, value: str) -> list[str]:
     return [click.Choice(GROUPS, case_sensitive=False)(name.strip(), parameter, context) for name in value.split(",")]
+
+
+def _sides(context: click.Context, parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    short, _, long = value.partition("/")
+    if not (short.isdecimal() and long.isdecimal()):
+        raise click.BadParameter("give the short side and the limit of the long one, such as 600/1000")
+    return int(short), int(long)
 
 
 @click.command("extract")
@@ -24,8 +33,11 @@ def _groups(context: click.Context, parameter: click.Parameter, value: str) -> l
     help="paper: Faster R-CNN and ResNet-152. compact: DETR and ResNet-50, for laptops.",
 )
 @click.option("--features", default=",".join(GROUPS), show_default=True, callback=_groups, metavar="GROUPS")
-@click.option("--detector", metavar="NAME", help="Instead of the preset's: detr, or a DETR on the Hub.")
+@click.option("--detector", metavar="NAME", help="Instead of the preset's: frcnn, detr or detectron2:CONFIG.")
 @click.option("--detector-weights", type=PATH, metavar="DIR", help="The detector's weights, instead of a download.")
+@click.option("--detector-size", callback=_sides, metavar="SHORT/LONG", help="Faster R-CNN's input, such as 800/1333.")
+@click.option("--selection", type=click.Choice(SELECTIONS), help="How Faster R-CNN's boxes are chosen.  [default: nms]")
+@click.option("--boxes", type=PATH, metavar="FILE", help="Take features at these boxes instead of detecting.")
 @click.option("--backbone", metavar="NAME", help="Instead of the preset's: any timm ResNet.")
 @click.option("--backbone-weights", type=PATH, help="The backbone's weights, instead of a download.")
 @click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("extract", "info", "show", "verify", "diff", "vacuum")
+COMMANDS = ("extract", "info", "show", "verify", "diff", "vacuum", "dataset", "evaluate")
 EXIT_INTERRUPTED = 130
 
 

@@ -6,7 +6,7 @@ import timm
 import torch
 
 from featshard.extract.backbone_recipe import GRID_SIDE, SQUARE_SIDE, BackboneRecipe
-from featshard.extract.checkpoints import check_fit, read_tensors
+from featshard.extract.checkpoints import WithoutInitialisation, check_fit, read_tensors
 from featshard.extract.resnet import FastResNet, has_resnet_layout
 from featshard.extract.runtime import Runtime
 from featshard.extract.weights import WeightsError
@@ -17,7 +17,8 @@ def load_backbone(recipe: BackboneRecipe, runtime: Runtime) -> FastResNet:
     if not timm.is_model(recipe.architecture):
         raise WeightsError(f"{recipe.origin} is a {recipe.architecture}, which this release of timm lacks.")
     arguments: dict[str, Any] = recipe.arguments | {"num_classes": 0}
-    model: Any = timm.create_model(recipe.architecture, **arguments).eval()
+    with WithoutInitialisation():
+        model: Any = timm.create_model(recipe.architecture, **arguments).eval()
     # The classifier is not used, so weights tuned for any number of classes fit.
     classifier = f"{model.pretrained_cfg.get('classifier')}."
     tensors = {name: tensor for name, tensor in read_tensors(path).items() if not name.startswith(classifier)}

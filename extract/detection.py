@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 class Photo:
     """A decoded image, with what several networks share."""
 
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, given_boxes: NDArray[np.float32] | None = None) -> None:
         self.image = image
+        self.given_boxes = given_boxes
         self._square: NDArray[np.uint8] | None = None
 
     def square(self) -> NDArray[np.uint8]:
@@ -42,6 +43,8 @@ class DetectorRecipe(ABC):
     channels: int
     labels: list[str]
     attributes: list[str] | None = None
+    takes_boxes: bool = False
+    always_float32: bool = False
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from featshard.extract.backbone import load_backbone
 from featshard.extract.detection import Photo
@@ -32,10 +31,9 @@ class Extractor:
             self._detector = recipe.detector.load(runtime) if recipe.detector else None
             self._backbone = load_backbone(recipe.backbone, runtime) if recipe.backbone else None
 
-    def prepare(self, image: Image.Image, groups: Collection[str]) -> Prepared:
-        photo = Photo(image)
+    def prepare(self, photo: Photo, groups: Collection[str]) -> Prepared:
         return Prepared(
-            image.size,
+            photo.image.size,
             photo.square() if BACKBONE_GROUPS.intersection(groups) else None,
             self._detector.prepare(photo) if self._detector and DETECTOR_GROUPS.intersection(groups) else None,
         )

@@ -25,7 +25,7 @@ def fold_norm(weight: Tensor, norm: NormStatistics) -> tuple[Tensor, Tensor]:
     """The weight and bias of one convolution that equals a bias-free one followed by `norm`."""
     scale = norm.weight.double() * (norm.running_var.double() + getattr(norm, "eps", DEFAULT_EPSILON)).rsqrt()
     bias = norm.bias.double() - norm.running_mean.double() * scale
-    return (weight.double() * scale[:, None, None, None]).float(), bias.float()
+    return weight.float() * scale.float()[:, None, None, None], bias.float()
 
 
 class FusedConv:
@@ -67,9 +67,8 @@ class FusedConv:
         if not weight.is_mkldnn:  # the best packing depends on the input's size
             weight = self._weight = onednn._reorder_convolution_weight(weight, *self._geometry, list(x.shape))
         operands = x, weight, self._bias, *self._geometry
-        result: Tensor
         if skip is None:
-            result = onednn._convolution_pointwise(*operands, "relu" if self._relu else "none", [], "")
+            result: Tensor = onednn._convolution_pointwise(*operands, "relu" if self._relu else "none", [], "")
         else:
             activation = "relu" if self._relu else None
             result = onednn._convolution_pointwise_.binary(skip, *operands, "add", 1.0, activation, [], "")

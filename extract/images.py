@@ -36,6 +36,7 @@ UNREADABLE_SUFFIXES = frozenset(
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|JpegImagePlugin)")  # about odd metadata
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 _one_large_image = threading.Lock()
 
@@ -49,6 +50,8 @@ def is_image_file(path: str) -> bool:
     suffix = os.path.splitext(path)[1].lower()
     if suffix in READABLE_SUFFIXES or suffix in UNREADABLE_SUFFIXES:
         return True
+    if not os.path.isfile(path):  # opening a pipe would wait for ever
+        return False
     try:
         Image.open(path, formats=FORMATS).close()
     except Image.DecompressionBombError:

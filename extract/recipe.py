@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 from featshard.extract.backbone_recipe import GRID_SIDE, BackboneRecipe, backbone_recipe
 from featshard.extract.detection import DetectorRecipe
+from featshard.extract.detectron.recipe import detectron_recipe
 from featshard.extract.detr_recipe import detr_recipe
-from featshard.extract.settings import GROUPS, PRESETS, ModelSettings
+from featshard.extract.frcnn.recipe import REPOSITORY as FRCNN_REPOSITORY
+from featshard.extract.frcnn.recipe import frcnn_recipe
+from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
 from featshard.store.errors import FeatshardError
 from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version
 
 DETECTOR_GROUPS = frozenset({"regions", "concepts"})
 BACKBONE_GROUPS = frozenset({"grid", "global"})
 CONCEPTS_KEPT = 20
+SMALLEST_INPUT, LARGEST_INPUT = 32, 4000
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,9 @@ class Recipe:
     versions: dict[str, Version]
     detector: DetectorRecipe | None
     backbone: BackboneRecipe | None
+
+    def is_always_float32(self, group: str) -> bool:
+        return group in DETECTOR_GROUPS and self.detector is not None and self.detector.always_float32
 
     def only(self, groups: Collection[str]) -> "Recipe":
         """Without the networks that these groups do not need."""
@@ -41,6 +48,8 @@ def make_recipe(settings: ModelSettings) -> Recipe:
     if DETECTOR_GROUPS.intersection(settings.features):
         detector = _detector_recipe(settings.detector or preset.detector, settings)
         versions |= _detector_versions(detector)
+    elif settings.given_boxes:
+        raise FeatshardError("--boxes needs regions or concepts among --features.")
     if BACKBONE_GROUPS.intersection(settings.features):
         backbone = backbone_recipe(settings.backbone or preset.backbone, settings.backbone_weights)
         versions |= _backbone_versions(backbone)
@@ -48,10 +57,28 @@ def make_recipe(settings: ModelSettings) -> Recipe:
 
 
 def _detector_recipe(name: str, settings: ModelSettings) -> DetectorRecipe:
+    _check_two_stage_options(settings)
+    if name in ("frcnn", FRCNN_REPOSITORY):
+        return frcnn_recipe(settings)
+    if name.startswith("detectron2:"):
+        return detectron_recipe(name.removeprefix("detectron2:"), settings)
     name = PRESETS["compact"].detector if name == "detr" else name
     if "/" not in name:
-        raise FeatshardError(f"There is no detector {name!r}. Give detr, or a DETR's repository on the Hub.")
+        raise FeatshardError(
+            f"There is no detector {name!r}. Give frcnn, detr, detectron2:CONFIG or a DETR on the Hub."
+        )
+    if settings.selection or settings.detector_size or settings.given_boxes:
+        raise FeatshardError("--selection, --detector-size and --boxes need a Faster R-CNN, and the detector is DETR.")
     return detr_recipe(name, settings.detector_weights)
+
+
+def _check_two_stage_options(settings: ModelSettings) -> None:
+    if settings.selection and settings.selection not in SELECTIONS:
+        raise FeatshardError(f"selection is {settings.selection!r}; choose from {', '.join(SELECTIONS)}.")
+    if settings.selection and settings.given_boxes:
+        raise FeatshardError("--selection has nothing to choose from with --boxes: every given box is kept.")
+    if (size := settings.detector_size) and not SMALLEST_INPUT <= size[0] <= size[1] <= LARGEST_INPUT:
+        raise FeatshardError(f"--detector-size needs {SMALLEST_INPUT} ≤ short side ≤ long side ≤ {LARGEST_INPUT}.")
 
 
 def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
@@ -68,8 +95,10 @@ def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
     concepts = {"method": "noisy-OR over the regions' class scores", "kept": CONCEPTS_KEPT, **recipe}
     words = [label for label in detector.labels if label != UNLABELLED]
     return {
-        "regions": Version("regions", recipe, tuple(fields), names, models),
-        "concepts": Version("concepts", concepts, _scored_ids("words", "scores"), {"words": words}, models),
+        "regions": Version("regions", recipe, tuple(fields), names, models, detector.takes_boxes),
+        "concepts": Version(
+            "concepts", concepts, _scored_ids("words", "scores"), {"words": words}, models, detector.takes_boxes
+        ),
     }
 
 

@@ -39,6 +39,11 @@ class Runtime:
     def has_onednn(self) -> bool:
         return self.device.type == "cpu" and _cpu_has_onednn()
 
+    @property
+    def saves_arithmetic(self) -> bool:
+        """Whether to skip work that almost surely changes nothing. A GPU gains more from large batches."""
+        return not self.on_gpu and self.dtype != torch.float32
+
     def in_float32(self) -> "Runtime":
         return Runtime(self.device, torch.float32)
 
@@ -55,8 +60,8 @@ class Runtime:
         convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         before = torch.get_num_threads(), convolutions.fp32_precision
         torch.set_num_threads(threads)
-        if self.on_gpu and self.dtype == torch.float32:
-            convolutions.fp32_precision = "ieee"  # cuDNN's default, TF32, keeps only ten bits
+        if self.on_gpu:
+            convolutions.fp32_precision = "ieee"  # float32 stages would otherwise run in TF32's ten bits
         try:
             yield
         finally:

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "float32"]
+Selection = Literal["nms", "caffe", "caffe-adaptive"]
 GROUPS = ("regions", "grid", "global", "concepts")
-DEVICES, PRECISIONS = get_args(Device), get_args(Precision)
+DEVICES, PRECISIONS, SELECTIONS = get_args(Device), get_args(Precision), get_args(Selection)
 
 
 class Preset(NamedTuple):
@@ -27,5 +28,8 @@ class ModelSettings:
     features: tuple[str, ...] = GROUPS
     detector: str | None = None
     detector_weights: Path | None = None
+    detector_size: tuple[int, int] | None = None  # the short side, and the most for the long one
+    selection: Selection | None = None
+    given_boxes: bool = False
     backbone: str | None = None
     backbone_weights: Path | None = None

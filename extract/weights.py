@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,14 +66,19 @@ class ModelSource:
                     return ModelFile.at(self.folder / name)
             problem = f"has no {' or '.join(names)}" if self.folder.is_dir() else "is not a folder"
             raise WeightsError(f"{self.option}: {self.folder} {problem}.")
+        from huggingface_hub import try_to_load_from_cache
+
+        for name in names:  # the cache first: no network, and the same weights as last time
+            with suppress(ValueError):  # not a repository's name, which the download will say
+                if isinstance(cached := try_to_load_from_cache(self.repository, name), str):
+                    return ModelFile.at(Path(cached), self.repository)
         errors = []
-        for cached_only in (True, False):  # the cache first: no network, and the same weights as last time
-            for name in names:
-                try:
-                    return ModelFile.at(_download(self.repository, name, cached_only), self.repository)
-                except WeightsError as error:
-                    errors.append(error)
-        raise self.unavailable(str(errors[len(names)]))
+        for name in names:
+            try:
+                return ModelFile.at(_download(self.repository, name), self.repository)
+            except WeightsError as error:
+                errors.append(error)
+        raise self.unavailable(str(errors[0]))
 
     def unavailable(self, cause: str) -> WeightsError:
         return WeightsError(
@@ -85,11 +91,11 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _download(repository: str, name: str, cached_only: bool = False) -> Path:
+def _download(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, name, local_files_only=cached_only))
+        return Path(hf_hub_download(repository, name))
     except Exception as error:  # the Hub's, its HTTP client's and the system's errors share no base
         cause = str(error).strip().partition("\n")[0]
         raise WeightsError(f"Cannot download {name} of {repository}: {cause}") from error

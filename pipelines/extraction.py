@@ -11,9 +11,10 @@ from typing import Any
 
 from featshard.extract.images import is_image_file
 from featshard.extract.recipe import Recipe, make_recipe
-from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, Device, ModelSettings, Precision
+from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, Device, ModelSettings, Precision, Selection
 from featshard.pipelines import disk_space
 from featshard.pipelines.executor import open_pool
+from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
 from featshard.pipelines.planning import Cache, Plan, WorkItem
 from featshard.pipelines.reporting import Reporter, format_bytes
@@ -48,6 +49,9 @@ def extract(
     features: Sequence[str] = GROUPS,
     detector: str | None = None,
     detector_weights: PathLike | None = None,
+    detector_size: tuple[int, int] | None = None,
+    selection: Selection | None = None,
+    boxes: BoxSource | None = None,
     backbone: str | None = None,
     backbone_weights: PathLike | None = None,
     workers: int | None = None,
@@ -75,14 +79,20 @@ def extract(
         features=tuple(features.split(",") if isinstance(features, str) else features),
         detector=detector,
         detector_weights=None if detector_weights is None else _path(detector_weights),
+        detector_size=detector_size,
+        selection=selection,
+        given_boxes=boxes is not None,
         backbone=backbone,
         backbone_weights=None if backbone_weights is None else _path(backbone_weights),
     )
+    given_boxes = None if boxes is None else GivenBoxes(boxes)
     recipe = make_recipe(settings)
     with open_writer(_path(store), create=True) as writer:
         for version in recipe.versions.values():
             writer.declare(version)
         inputs = identify(files, writer.at_opening, replace=replace)
+        if given_boxes:
+            inputs = _with_boxes(inputs, given_boxes)
         cache = Cache(writer.at_opening, recipe.versions, float32_only=precision == "float32")
         with closing(Plan(inputs, writer.at_opening, recipe.versions, cache)) as plan:
             run = _Extraction(writer, recipe, plan, reporter or Reporter())
@@ -160,6 +170,9 @@ class _Extraction:
         self.publish(output.shards)
         self._check_room()
 
+    def note_death(self, cause: str) -> None:
+        self._reporter.message(f"A worker was lost: {cause}.")
+
     def record_killer(self, item: WorkItem, cause: str) -> None:
         self._plan.fail(item, f"it kills the worker that processes it: {cause}", killed_worker=True)
         self.publish()
@@ -191,6 +204,16 @@ def _check_options(device: str, precision: str, workers: int | None, address: st
             raise FeatshardError(f"{option} is {value!r}; choose from {', '.join(choices)}.")
     if workers is not None and workers < (1 if address else 0):
         raise FeatshardError("--workers must be at least 1, or 0 to stay in this process without --address.")
+
+
+def _with_boxes(inputs: Sequence[Input], given: GivenBoxes) -> list[Input]:
+    by_id = given.for_images([each.id for each in inputs])
+    return [
+        each._replace(boxes=by_id[each.id])
+        if each.id in by_id
+        else each._replace(file=each.file._replace(error=each.file.error or "--boxes does not list it"))
+        for each in inputs
+    ]
 
 
 def _samples(inputs: Sequence[Input]) -> list[list[str]]:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from featshard.extract.images import ImageError, is_image_file, read_image_file
+from featshard.pipelines.given_boxes import Boxes
 from featshard.pipelines.scanning import FoundFile, id_under, printable
 from featshard.store.catalog import Catalog, ImageEntry, content_digest
 from featshard.store.errors import ConflictError
@@ -18,11 +19,16 @@ class Input(NamedTuple):
     id: str
     file: FoundFile
     stored: ImageEntry | None  # what the store has under this id
+    boxes: Boxes | None = None
 
     @property
     def is_unchanged(self) -> bool:
         stored = self.stored
-        return stored is not None and (stored.source, stored.stamp) == (self.file.source, self.file.stamp)
+        return (
+            not self.file.error
+            and stored is not None
+            and (stored.source, stored.stamp) == (self.file.source, self.file.stamp)
+        )
 
 
 def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -> list[Input]:

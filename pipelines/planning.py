@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.extract.images import ImageError, read_image_file
+from featshard.pipelines.given_boxes import Boxes, boxes_digest
 from featshard.pipelines.identity import Input
 from featshard.pipelines.scanning import printable
 from featshard.pipelines.threads import map_ahead
 from featshard.store.catalog import ImageEntry, content_digest
-from featshard.store.locations import KEY
+from featshard.store.locations import KEY, record_keys
 from featshard.store.manifest import shard_file
 from featshard.store.shards import check_size
 from featshard.store.snapshot import Failure, Snapshot
@@ -21,12 +22,21 @@ from featshard.store.versions import Version
 HASHING_THREADS = 4
 HASHING_CHUNK = 64
 Size = tuple[int, int]
+Subject = tuple[bytes, int]  # what features depend on: an image's content and the digest of its given boxes
 
 
 class WorkItem(NamedTuple):
     path: str
     content: bytes
     groups: tuple[str, ...]
+    boxes: Boxes | None = None
+
+    @property
+    def subject(self) -> Subject:
+        return _subject(self.content, self.boxes)
+
+    def key(self, version: Version) -> bytes:
+        return _keys([self.subject], version).tobytes()
 
 
 class Cache:
@@ -43,9 +53,8 @@ class Cache:
                     check_size(snapshot.root / shard_file(version.id, number), shard)
                     usable[number] = shard.precision == "float32" or not float32_only
 
-    def missing_groups(self, contents: Sequence[bytes]) -> list[tuple[str, ...]]:
-        keys = np.frombuffer(b"".join(contents), KEY)
-        stored = [self._has(group, keys).tolist() for group in self._versions]
+    def missing_groups(self, subjects: Sequence[Subject]) -> list[tuple[str, ...]]:
+        stored = [self._has(group, _keys(subjects, version)).tolist() for group, version in self._versions.items()]
         return [
             tuple(group for group, has in zip(self._versions, row, strict=True) if not has)
             for row in zip(*stored, strict=True)
@@ -74,8 +83,8 @@ class Plan:
         self._catalog, self._groups, self._cache = snapshot.catalog, tuple(versions), cache
         self._new_entries: list[ImageEntry] = []
         self._failures_taken = 0
-        self._waiting: dict[bytes, list[Input]] = {}
-        self._finished: dict[bytes, Size] = {}
+        self._waiting: dict[Subject, list[Input]] = {}
+        self._finished: dict[Subject, Size] = {}
         self._records_to_make: Counter[str] = Counter()
         unchanged = [(each, each.stored.content) for each in inputs if each.is_unchanged and each.stored]
         self._sort(unchanged)
@@ -111,12 +120,12 @@ class Plan:
                 yield self.ready.popleft()
 
     def succeed(self, item: WorkItem, size: Size) -> None:
-        self._finished[item.content] = size
+        self._finished[item.subject] = size
         inputs = self._close(item)
         self.extracted += 1
         self.cached += len(inputs) - 1
         for each in inputs:
-            self._enter(each, item.content, size)
+            self._enter(each, item.subject, size)
 
     def fail(self, item: WorkItem, reason: str, *, killed_worker: bool = False) -> None:
         self.failures += [_failure(each, reason, killed_worker) for each in self._close(item)]
@@ -131,28 +140,45 @@ class Plan:
         self._hashed.close()
 
     def _sort(self, inputs: Sequence[tuple[Input, bytes]]) -> None:
-        all_missing = self._cache.missing_groups([content for _, content in inputs])
-        for (each, content), missing in zip(inputs, all_missing, strict=True):
-            if not missing and each.is_unchanged:
+        subjects = [_subject(content, each.boxes) for each, content in inputs]
+        for (each, content), subject, missing in zip(
+            inputs, subjects, self._cache.missing_groups(subjects), strict=True
+        ):
+            if size := self._finished.get(subject) or (None if missing else self._known_size(each, content)):
                 self.cached += 1
-            elif size := self._finished.get(content) or (None if missing else self._catalog.size_of(content)):
-                self.cached += 1
-                self._enter(each, content, size)
-            elif content in self._waiting:
-                self._waiting[content].append(each)
+                self._enter(each, subject, size)
+            elif subject in self._waiting:
+                self._waiting[subject].append(each)
             else:
-                self._waiting[content] = [each]
-                self.ready.append(WorkItem(each.file.path, content, missing or self._groups))
+                self._waiting[subject] = [each]
+                self.ready.append(WorkItem(each.file.path, content, missing or self._groups, each.boxes))
                 self._records_to_make.update(self.ready[-1].groups)
+
+    def _known_size(self, each: Input, content: bytes) -> Size | None:
+        if each.stored and each.stored.content == content:
+            return each.stored.width, each.stored.height
+        return self._catalog.size_of(content)
 
     def _close(self, item: WorkItem) -> list[Input]:
         self._records_to_make.subtract(item.groups)
-        return self._waiting.pop(item.content)
+        return self._waiting.pop(item.subject)
 
-    def _enter(self, each: Input, content: bytes, size: Size) -> None:
-        entry = ImageEntry(each.id, each.file.source, content, each.file.stamp, *size)
+    def _enter(self, each: Input, subject: Subject, size: Size) -> None:
+        content, digest = subject
+        if each.boxes is None and each.stored:  # a job without boxes must not cut the image off from its regions
+            digest = each.stored.boxes_digest
+        entry = ImageEntry(each.id, each.file.source, content, each.file.stamp, *size, digest)
         if entry != each.stored:
             self._new_entries.append(entry)
+
+
+def _subject(content: bytes, boxes: Boxes | None) -> Subject:
+    return content, 0 if boxes is None else boxes_digest(boxes)
+
+
+def _keys(subjects: Sequence[Subject], version: Version) -> NDArray[Any]:
+    contents = np.frombuffer(b"".join(content for content, _ in subjects), KEY)
+    return record_keys(version, contents, np.array([digest for _, digest in subjects], np.uint64))
 
 
 def _hash_files(inputs: Sequence[Input]) -> list[tuple[Input, bytes | str]]:

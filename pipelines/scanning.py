@@ -20,7 +20,7 @@ class FoundFile(NamedTuple):
     source: Source
     stamp: int
     named: bool = False  # given as a source itself, so it is never passed over
-    error: str | None = None  # set for a folder that cannot be listed
+    error: str | None = None  # why it will fail, if that is known without reading it
 
     @property
     def id(self) -> str:

@@ -33,6 +33,8 @@ class Ledger(Protocol[Item]):
 
     def record(self, items: list[Item], output: Any) -> None: ...
 
+    def note_death(self, cause: str) -> None: ...
+
     def record_killer(self, item: Item, cause: str) -> None: ...
 
 
@@ -118,6 +120,7 @@ class Scheduler(Generic[Item]):
             self._deaths_in_a_row += 1
         if self._deaths_in_a_row > MOST_DEATHS_IN_A_ROW * self._pool.size:
             raise FeatshardError(f"Workers keep dying, whatever they are given. The last one: {cause}")
+        self._ledger.note_death(cause)
         if suspect is None:
             in_hand = task.indexes_in_hand()
             self._suspects.extend(_Suspect(task.items[index], 0) for index in sorted(in_hand))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from featshard.extract.detection import Photo
 from featshard.extract.extractor import Extractor, Prepared
 from featshard.extract.images import ImageError, decoded, read_image_file
 from featshard.extract.runtime import Runtime
@@ -22,6 +23,7 @@ from featshard.store.records import Arrays, Record
 from featshard.store.shards import ShardWriter
 
 MOST_STREAMS = 8
+CPU_BATCH = 1  # more would leave the cache
 GPU_BATCH = 32
 
 
@@ -46,16 +48,14 @@ class ShardWorker:
         self._runtime = Runtime.choose(job.device, job.precision)
         self._extractor: Extractor | None = None
         self._loading = threading.Lock()
-        self._batch_size = GPU_BATCH if self._runtime.on_gpu else 1
+        self._batch_size = GPU_BATCH if self._runtime.on_gpu else CPU_BATCH
 
     def prepare(self) -> None:
         self._loaded()
 
     def run(self, task: Task[WorkItem]) -> Finished:
         streams = 1 if self._runtime.on_gpu else min(self._cores, MOST_STREAMS, len(task.items))
-        made_with = {"device": self._runtime.device.type, "precision": self._runtime.precision}
-        versions = self._job.recipe.versions
-        writers = {group: ShardWriter(self._job.scratch, versions[group], **made_with) for group in versions}
+        writers = {group: self._writer(group) for group in self._job.recipe.versions}
         outcomes: list[Size | str] = []
         images = map_ahead(
             lambda position: self._decode(task, position),
@@ -77,6 +77,11 @@ class ShardWorker:
             len(outcomes), ShardOutput([writer.seal() for writer in writers.values() if len(writer)], outcomes)
         )
 
+    def _writer(self, group: str) -> ShardWriter:
+        recipe, runtime = self._job.recipe, self._runtime
+        precision = "float32" if recipe.is_always_float32(group) else runtime.precision
+        return ShardWriter(self._job.scratch, recipe.versions[group], device=runtime.device.type, precision=precision)
+
     def _loaded(self) -> Extractor:
         with self._loading:
             self._extractor = self._extractor or Extractor(self._job.recipe, self._runtime)
@@ -90,7 +95,7 @@ class ShardWorker:
             if content_digest(data) != item.content:
                 raise ImageError("the file changed while the job ran")
             with decoded(data) as image:
-                return _Decoded(position, self._loaded().prepare(image, item.groups))
+                return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes), item.groups))
         except ImageError as error:
             return _Decoded(position, str(error))
 
@@ -129,7 +134,8 @@ class ShardWorker:
             )
         versions = self._job.recipe.versions
         encoded = {
-            group: records.encode(item.content, versions[group].fields, features[group]) for group in item.groups
+            group: records.encode(item.key(versions[group]), versions[group].fields, features[group])
+            for group in item.groups
         }
         return _Computed(position, size, encoded)
 

@@ -1,0 +1,1 @@
+"""Any Faster R-CNN of detectron2, which the user installs."""
