@@ -1,24 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
+DETECTRON_ENV ?= .venv-detectron2
 BIN := $(VENV)/bin
 PACKAGES := store extract captioner pipelines cli
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find $(PACKAGES) -type d -not -name __pycache__)
 EDITABLE := --config-settings editable_mode=strict -e
+PIP_INSTALL := PYTHONWARNINGS=ignore $(BIN)/python -m pip install --quiet
 
-.PHONY: install lint test
+.PHONY: install demo lint test test-detectron2
 
 install: $(VENV)/.linked
 
 $(VENV)/.dependencies: setup.cfg pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip setuptools
-	$(BIN)/pip install --quiet $(EDITABLE) '.[dev]'
+	$(PIP_INSTALL) --upgrade pip setuptools
+	$(PIP_INSTALL) $(EDITABLE) '.[dev]'
 	touch $@
 
 $(VENV)/.linked: $(VENV)/.dependencies $(SOURCE_FOLDERS)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation $(EDITABLE) .
+	$(PIP_INSTALL) --no-deps --no-build-isolation $(EDITABLE) .
 	touch $@
+
+demo/photos: | install
+	mkdir -p demo
+	$(BIN)/python -c 'import pathlib, tests.photos as t; t.sample_photos(pathlib.Path("$@"))'
+
+demo: demo/photos
+	$(BIN)/featshard extract demo/photos -o demo/photos.store --preset compact
+	$(BIN)/featshard info demo/photos.store
+	$(BIN)/featshard show demo/photos.store coffee -o demo/coffee.png
+	@echo "Open demo/coffee.png to see the labelled boxes."
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,3 +40,13 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+$(DETECTRON_ENV)/.dependencies: setup.cfg pyproject.toml
+	test -x $(DETECTRON_ENV)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(DETECTRON_ENV)) \
+		--channel conda-forge python=3.12 'detectron2=*=cpu*' pip
+	$(DETECTRON_ENV)/bin/pip install --quiet $(EDITABLE) . hypothesis pytest scikit-image
+	touch $@
+
+test-detectron2: $(DETECTRON_ENV)/.dependencies
+	$(DETECTRON_ENV)/bin/pip install --quiet --no-deps $(EDITABLE) .
+	$(DETECTRON_ENV)/bin/pytest tests/detectron
