@@ -1,0 +1,167 @@
+"""A caption file joined with its splits and with the images of a store."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import chain, compress, islice
+from os import PathLike
+from pathlib import Path
+
+from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
+from featshard.captioner.data.matching import match_images
+from featshard.captioner.data.splits import SPLITS, Split, SplitSource, assign_splits
+from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
+from featshard.captioner.data.wording import counted, examples
+from featshard.captioner.data.words import Caption, split_words
+from featshard.store.errors import FeatshardError
+
+MAX_UNMATCHED_SHARE = 0.25
+
+_SPLIT_SOURCES: dict[SplitSource, str] = {
+    "file": "the caption file",
+    "lists": "the lists in --splits",
+    "hash": "a stable hash of each image's name (about 80% train, 10% val, 10% test)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class CaptionedImage:
+    id: str  # the store's id or, with no store, the caption file's name for the image
+    split: Split
+    captions: tuple[Caption, ...]  # never empty, and neither is any caption
+    texts: tuple[str, ...]  # the same captions as written: the references for `evaluate`
+
+
+@dataclass(frozen=True)
+class MatchReport:
+    """Everything that was left out."""
+
+    missing_images: tuple[str, ...]  # named by the caption file, and not in the store
+    captions_without_image: int
+    images_without_captions: tuple[str, ...]
+    images_in_no_list: tuple[str, ...]
+    listed_without_captions: tuple[str, ...]
+    empty_captions: int
+
+    def notes(self) -> list[str]:
+        lost_captions = counted(self.captions_without_image, "caption")
+        named = {
+            f"Images not in the store, with {lost_captions}": self.missing_images,
+            "Images without captions": self.images_without_captions,
+            "Images in no split list": self.images_in_no_list,
+            "Listed images that the caption file lacks": self.listed_without_captions,
+        }
+        notes = [
+            f"{what}: {len(names):,} left out ({examples(names)})." for what, names in named.items() if names
+        ]
+        if self.empty_captions:
+            notes.append(f"Captions without a word: {self.empty_captions:,} left out.")
+        return notes
+
+
+@dataclass(frozen=True)
+class Dataset:
+    images: tuple[CaptionedImage, ...]  # sorted by id
+    split_source: SplitSource
+    report: MatchReport
+
+    def split(self, split: Split) -> list[CaptionedImage]:
+        return [image for image in self.images if image.split == split]
+
+    def word_counts(self, split: Split) -> Counter[str]:
+        return Counter(
+            chain.from_iterable(caption for image in self.split(split) for caption in image.captions)
+        )
+
+    def vocabulary(self, min_count: int = DEFAULT_MIN_COUNT) -> Vocabulary:
+        """The words that occur at least `min_count` times in the training split."""
+        vocabulary = Vocabulary.from_counts(self.word_counts("train"), min_count)
+        if not vocabulary.words:
+            raise FeatshardError(
+                f"The vocabulary is empty: no word occurs {counted(min_count, 'time')} in the "
+                f"captions of the {counted(len(self.split('train')), 'training image')}."
+            )
+        return vocabulary
+
+    def notes(self) -> list[str]:
+        """Lines for the user: where the splits came from, and what was left out."""
+        notes = [f"Splits come from {_SPLIT_SOURCES[self.split_source]}.", *self.report.notes()]
+        notes += [f"The {split} split is empty." for split in SPLITS if not self.split(split)]
+        if sum(len(image.captions[0]) == 1 for image in self.images) > len(self.images) / 2:
+            notes.append(
+                "Most captions are one word. In a language without spaces, put spaces between words."
+            )
+        return notes
+
+
+def load_dataset(
+    captions: str | PathLike[str],
+    splits: str | PathLike[str] | None = None,
+    image_ids: Iterable[str] | None = None,
+    *,
+    allow_unmatched: bool = False,
+) -> Dataset:
+    """Read a caption file, split it, and keep the images that are among `image_ids`, if given.
+
+    It is an error if more than a quarter of the file's images are not, unless `allow_unmatched`.
+    """
+    file = read_caption_file(captions)
+    assignment = assign_splits(file, None if splits is None else Path(splits))
+    known = dict.fromkeys(file.images if image_ids is None else image_ids)
+    matches = match_images(file, known)
+    matched_names = set(chain.from_iterable(matches.values()))
+    missing = tuple(name for name in file.images if name not in matched_names)
+    wanted_but_missing = [name for name in missing if name in assignment.splits]
+    _check_match(file, wanted_but_missing, len(assignment.splits), known, allow_unmatched)
+
+    split_of = {
+        image_id: split
+        for image_id, names in sorted(matches.items())
+        if (split := _one_split(file, names, assignment.splits))
+    }
+    texts = [
+        [text for name in matches[image_id] for text in file.images[name].captions] for image_id in split_of
+    ]
+    tokenized = split_words(chain.from_iterable(texts))
+    images = []
+    for (image_id, split), written in zip(split_of.items(), texts, strict=True):
+        words = tuple(islice(tokenized, len(written)))
+        if any(words):
+            images.append(
+                CaptionedImage(image_id, split, tuple(filter(None, words)), tuple(compress(written, words)))
+            )
+    if not images:
+        raise FeatshardError(f"{file.path}: no image has a caption with a word in it.")
+
+    unlisted = matches.keys() - split_of.keys()
+    report = MatchReport(
+        missing_images=missing,
+        captions_without_image=sum(len(file.images[name].captions) for name in missing),
+        images_without_captions=tuple(sorted(known.keys() - unlisted - {image.id for image in images})),
+        images_in_no_list=tuple(sorted(unlisted)),
+        listed_without_captions=assignment.unknown_listed,
+        empty_captions=sum(map(len, texts)) - sum(len(image.captions) for image in images),
+    )
+    return Dataset(tuple(images), assignment.source, report)
+
+
+def _check_match(
+    file: CaptionFile, missing: list[str], wanted: int, known: Collection[str], allowed: bool
+) -> None:
+    some_match = len(missing) < wanted
+    if some_match and (allowed or len(missing) <= MAX_UNMATCHED_SHARE * wanted):
+        return
+    way_out = (
+        "\nIf the store is meant to hold only some of them, pass --allow-unmatched." if some_match else ""
+    )
+    raise FeatshardError(
+        f"{file.path}: {len(missing):,} of {counted(wanted, 'image')} are not in the store.\n"
+        f"  The file names {examples(missing)}.\n  The store has {examples(known)}.{way_out}"
+    )
+
+
+def _one_split(file: CaptionFile, names: list[str], splits: dict[str, Split]) -> Split | None:
+    found = {splits[name] for name in names if name in splits}
+    if len(found) > 1:
+        raise FeatshardError(f"{file.path}: {examples(names)} are one image, but lie in different splits.")
+    return found.pop() if found else None

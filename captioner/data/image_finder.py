@@ -1,0 +1,80 @@
+"""Finds the image that another file means by a name: by id, file name, stem or COCO number."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+from functools import cached_property
+
+from featshard.captioner.data.wording import examples, quoted
+from featshard.store.errors import AmbiguousNameError
+from featshard.store.image_names import coco_number, stem
+
+_MAX_FOLDERS = 16
+# "139.0" is how a spreadsheet may write 139; but "photo.2" and "1.4e+05" are not "photo" and "1".
+_EXTENSION = re.compile(r"\.[a-z][a-z0-9]{1,3}$|^\d+\.0$")
+
+
+class ImageFinder:
+    """`source` says where `images` come from, for messages."""
+
+    def __init__(self, images: Collection[str], source: object) -> None:
+        self._images = dict.fromkeys(images)
+        self._source = source
+
+    def find(self, name: str, asked_by: object) -> str | None:
+        if name in self._images:
+            return name
+        candidates = next(filter(None, map(self._by_key.get, _keys(name))), None)
+        if candidates and len(candidates) > 1:
+            raise AmbiguousNameError(
+                f"{asked_by}: {quoted(name)} fits several images of {self._source}: "
+                f"{examples(candidates)}. Give enough of the path to tell them apart."
+            )
+        return candidates[0] if candidates else None
+
+    @cached_property
+    def _by_key(self) -> dict[Hashable, list[str]]:
+        by_key = defaultdict(list)
+        for image in self._images:
+            for key in _keys(image):
+                by_key[key].append(image)
+        return by_key
+
+
+def agrees(name: str, image: str) -> bool:
+    """Whether a name that found an image has neither another folder nor another extension."""
+    *folders, last = _parts(name.casefold())
+    *image_folders, image_last = _parts(image.casefold())
+    same_folders = all(a == b for a, b in zip(reversed(folders), reversed(image_folders), strict=False))
+    return same_folders and (last in (image_last, _stem(image_last)) or last.isdecimal())
+
+
+def identity(name: str) -> str:
+    """What stays the same when an image is moved, converted, or renamed from COCO 2014 to 2017."""
+    image_stem = _stem(_parts(name)[-1].casefold())
+    number = coco_number(image_stem)
+    return image_stem if number is None else str(number)
+
+
+def _parts(name: str) -> list[str]:
+    return unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+
+
+def _stem(folded_name: str) -> str:
+    return stem(folded_name) if _EXTENSION.search(folded_name) else folded_name
+
+
+def _keys(name: str) -> Iterator[Hashable]:
+    """From the most exact to the loosest: ends of the path, then names in any case, then the number."""
+    parts = _parts(name)[-_MAX_FOLDERS - 1 :]
+    for start in range(len(parts)):
+        yield "/".join(parts[start:])
+    folded = parts[-1].casefold()
+    image_stem = _stem(folded)
+    for loose in dict.fromkeys([folded, image_stem]):
+        if len(parts) > 1:
+            yield parts[-2].casefold(), loose
+        yield (loose,)
+    if (number := coco_number(image_stem)) is not None:
+        yield number

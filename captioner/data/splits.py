@@ -1,0 +1,103 @@
+"""Assigns a caption file's images to the training, validation and test splits."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from featshard.captioner.data.caption_file import CaptionFile
+from featshard.captioner.data.image_finder import ImageFinder, identity
+from featshard.captioner.data.text_file import read_text
+from featshard.captioner.data.wording import examples, quoted
+from featshard.store.errors import FeatshardError
+
+Split = Literal["train", "val", "test"]
+SplitSource = Literal["file", "lists", "hash"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+_LABELS: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "restval": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+_LIST_NAME = re.compile(rf"(?:flickr_?\d+k\.)?({'|'.join(_LABELS)})(?:images)?\.txt")
+_SPLIT_BY_TENTH: tuple[Split, ...] = ("test", "val", *("train",) * 8)
+
+
+class Assignment(NamedTuple):
+    source: SplitSource
+    splits: dict[str, Split]  # by the caption file's names; without images that are in no list
+    unknown_listed: tuple[str, ...] = ()
+
+
+def assign_splits(file: CaptionFile, lists_folder: Path | None) -> Assignment:
+    if lists_folder is not None:
+        return _from_lists(file, lists_folder)
+    if any(entry.split_labels for entry in file.images.values()):
+        return Assignment("file", {name: _from_labels(file, name) for name in file.images})
+    return Assignment("hash", {name: _from_hash(name) for name in file.images})
+
+
+def _from_hash(name: str) -> Split:
+    digest = hashlib.sha256(identity(name).encode()).digest()
+    return _SPLIT_BY_TENTH[int.from_bytes(digest[:8]) % len(_SPLIT_BY_TENTH)]
+
+
+def _from_labels(file: CaptionFile, name: str) -> Split:
+    labels = file.images[name].split_labels
+    splits = {_LABELS.get(label.casefold()) for label in labels}
+    if len(splits) == 1 and (split := splits.pop()):
+        return split
+    raise FeatshardError(
+        f"{file.path}: image {quoted(name)} needs one split of train, val and test, "
+        f"and has {examples(labels)}."
+    )
+
+
+def _from_lists(file: CaptionFile, folder: Path) -> Assignment:
+    finder = ImageFinder(file.images, file.path)
+    splits: dict[str, Split] = {}
+    unknown = []
+    for path, split in _find_lists(folder).items():
+        for line in read_text(path).split("\n"):
+            listed = line.strip().rstrip(",;").strip('"')  # as a spreadsheet saves one column
+            if not listed:
+                continue
+            name = finder.find(listed, path)
+            if name is None:
+                unknown.append(listed)
+            elif splits.setdefault(name, split) != split:
+                raise FeatshardError(f"{path}: {quoted(listed)} is in the {splits[name]} list too.")
+    # Either side may be a small part of the other, but then most of the smaller side matches.
+    if not splits or len(splits) < min(len(file.images), len(splits) + len(unknown)) / 2:
+        raise FeatshardError(
+            f"{folder}: the lists do not fit {file.path}. They name {examples(unknown)}; "
+            f"the captions are for {examples([name for name in file.images if name not in splits])}."
+        )
+    return Assignment("lists", splits, tuple(unknown))
+
+
+def _find_lists(folder: Path) -> dict[Path, Split]:
+    if not folder.is_dir():
+        raise FeatshardError(f"{folder}: not a folder.")
+    by_label: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if match := _LIST_NAME.fullmatch(path.name.casefold()):
+            label = match[1] if match[1] == "restval" else _LABELS[match[1]]
+            if by_label.setdefault(label, path) != path:
+                raise FeatshardError(
+                    f"{folder}: both {by_label[label].name} and {path.name} could be "
+                    f"the {label} list. Keep one."
+                )
+    if "train" not in by_label:
+        raise FeatshardError(
+            f"{folder}: found no list of training images. Expected train.txt, val.txt and test.txt, "
+            "or Flickr_8k.trainImages.txt, Flickr_8k.devImages.txt and Flickr_8k.testImages.txt."
+        )
+    return {path: _LABELS[label] for label, path in by_label.items()}
