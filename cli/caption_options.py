@@ -1,0 +1,34 @@
+"""The options of every command that reads a caption data set."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., object])
+
+_captions = click.option(
+    "--captions",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Karpathy or COCO JSON, a Flickr token file, or CSV, TSV or JSON Lines with image and caption.",
+)
+_splits = click.option(
+    "--splits",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Folder with train.txt, val.txt and test.txt, or Flickr's three lists. "
+    "Without it, splits come from the caption file, or else from a hash of each image's name.",
+)
+_allow_unmatched = click.option(
+    "--allow-unmatched",
+    is_flag=True,
+    help="Go on even if the store lacks more than a quarter of the caption file's images.",
+)
+
+
+def caption_options(command: Command) -> Command:
+    """Adds the parameters `captions`, `splits` and `allow_unmatched` of `load_dataset`."""
+    return _captions(_splits(_allow_unmatched(command)))

@@ -1,0 +1,76 @@
+"""`featshard dataset`"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from featshard.cli.caption_options import caption_options
+from featshard.cli.figure_table import print_figures
+
+if TYPE_CHECKING:
+    from featshard.captioner.data.statistics import Statistics
+
+
+@click.command()
+@caption_options
+@click.option("--store", type=click.Path(), metavar="STORE", help="Count only the images of this store.")
+@click.option(
+    "--min-count",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    help="How often a word must occur in the training split to enter the vocabulary.",
+)
+@click.option("--plot", type=click.Path(path_type=Path), metavar="PNG", help="Draw the caption lengths.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(
+    captions: Path,
+    splits: Path | None,
+    allow_unmatched: bool,
+    store: str | None,
+    min_count: int,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Print a caption data set's splits, vocabulary and top words."""
+    from featshard.captioner.data import load_dataset
+    from featshard.captioner.data.statistics import describe
+
+    image_ids = None if store is None else _image_ids(store)
+    dataset = load_dataset(captions, splits, image_ids, allow_unmatched=allow_unmatched)
+    for note in dataset.notes():
+        click.echo(note, err=True)
+    statistics = describe(dataset, min_count)
+    if plot is not None:
+        from featshard.captioner.data.length_plot import plot_lengths
+
+        plot_lengths(statistics, plot)
+    if as_json:
+        click.echo(json.dumps(asdict(statistics)))
+    else:
+        _print(statistics)
+
+
+def _image_ids(path: str) -> list[str]:
+    from featshard.store import FeatureStore
+
+    with FeatureStore.open(path) as store:
+        return list(store.ids())
+
+
+def _print(statistics: "Statistics") -> None:
+    rows = [["Split", "Images", "Captions", "Mean words", "Outside vocabulary"]]
+    for name, split in statistics.splits.items():
+        sizes = [f"{split.images:,}", f"{split.captions:,}"]
+        rows.append([name, *sizes, f"{split.mean_length:.1f}", f"{split.unknown_share:.1%}"])
+    print_figures(rows)
+    click.echo(
+        f"\nVocabulary: {statistics.vocabulary:,} of the training split's {statistics.distinct_words:,} "
+        f"distinct words (minimum count {statistics.min_count})"
+    )
+    click.echo(
+        "Top words: " + ", ".join(f"{word} ({count:,})" for word, count in statistics.top_words.items())
+    )
