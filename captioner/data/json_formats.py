@@ -1,5 +1,7 @@
 """Karpathy's JSON, COCO's caption JSON, and lists or lines of objects with an image and a caption."""
 
+import json
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -10,6 +12,8 @@ from featshard.captioner.data.records import FormatError, Record, as_text, find_
 from featshard.captioner.data.wording import examples
 
 Shape = TypeVar("Shape")
+
+_JSON_LINES_START = re.compile(r"\s*+\{.*\}[ \t]*+\n\s*+\S")
 
 
 # Typed shapes let the parser skip what is not needed, such as Karpathy's millions of tokens.
@@ -46,34 +50,40 @@ class _Coco(msgspec.Struct):
 
 
 def read_json(text: str) -> Iterator[Record]:
-    if _is_json_lines(text):
+    if _JSON_LINES_START.match(text):
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield _record(_decode(line, dict[str, Any], f"line {number}"), f"line {number}")
+                yield _record(_parse(line, number), f"line {number}")
     elif text.lstrip().startswith("["):
-        for number, item in enumerate(_decode(text, list[dict[str, Any]], "the list"), 1):
+        for number, item in enumerate(_parse(text), 1):
             yield _record(item, f"item {number}")
     else:
-        keys = set(_decode(text, dict[str, msgspec.Raw], "the file"))
+        keys = set(_decode(text, dict[str, msgspec.Raw], "not a valid JSON object"))
         if "annotations" in keys:
-            yield from _coco_records(_decode(text, _Coco, "the file, taken for COCO captions,"))
+            yield from _coco_records(_decode(text, _Coco, "not COCO's caption format"))
         elif "images" in keys:
-            what = "the file has no 'annotations' and, taken for Karpathy's format,"
-            yield from map(_karpathy_record, _decode(text, _Karpathy, what).images)
+            fault = "neither COCO's caption format (it has no 'annotations') nor Karpathy's"
+            yield from map(_karpathy_record, _decode(text, _Karpathy, fault).images)
         else:
-            yield _record(_decode(text, dict[str, Any], "the file"), "the object")
+            yield _record(_parse(text), "the object")
 
 
-def _is_json_lines(text: str) -> bool:
-    first_line, newline, _ = text.strip().partition("\n")
-    return bool(newline) and first_line.startswith("{") and first_line.rstrip().endswith("}")
+def _parse(text: str, first_line: int = 1) -> Any:
+    """Unlike msgspec, this takes the NaN that Python writes for a missing score."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise FormatError(f"not valid JSON at {where}: {error.msg}.") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"not valid JSON: {error}") from error
 
 
-def _decode(text: str, shape: type[Shape], what: str) -> Shape:
+def _decode(text: str, shape: type[Shape], fault: str) -> Shape:
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise FormatError(f"{what} cannot be read as JSON: {error}") from error
+        raise FormatError(f"{fault}: {error}") from error
 
 
 def _karpathy_record(image: _KarpathyImage) -> Record:
@@ -98,7 +108,9 @@ def _coco_records(coco: _Coco) -> Iterator[Record]:
 _columns_of_keys = lru_cache(maxsize=64)(find_columns)
 
 
-def _record(item: dict[str, Any], where: str) -> Record:
+def _record(item: object, where: str) -> Record:
+    if not isinstance(item, dict):
+        raise FormatError(f"{where} must be an object with the keys 'image' and 'caption'.")
     columns = _columns_of_keys(tuple(item))
     if columns is None:
         raise FormatError(f"{where} needs the keys 'image' and 'caption', and has {examples(item)}.")

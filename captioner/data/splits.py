@@ -45,7 +45,7 @@ def assign_splits(file: CaptionFile, lists_folder: Path | None) -> Assignment:
 
 
 def _from_hash(name: str) -> Split:
-    digest = hashlib.sha256(identity(name).encode()).digest()
+    digest = hashlib.sha256(identity(name).encode(errors="replace")).digest()
     return _SPLIT_BY_TENTH[int.from_bytes(digest[:8]) % len(_SPLIT_BY_TENTH)]
 
 

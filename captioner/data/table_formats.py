@@ -32,12 +32,13 @@ def read_table(text: str) -> Iterator[Record]:
     lines = text.split("\n")
     layout = _find_layout(lines)
     columns = layout.columns
-    numbered = column_key(layout.header[columns.captions[0] - 1]) == "commentnumber"
+    keys = [column_key(name) for name in layout.header]
+    number_column = keys.index("commentnumber") if "commentnumber" in keys else None
     for line, cells in _rows(lines, layout):
         if cells == layout.header:  # files joined end to end
             continue
-        if numbered:
-            cells = _mend_missing_separator(cells, columns.captions[0])
+        if number_column is not None:
+            _mend_missing_separator(cells, number_column, columns.captions[0])
         _check_row(line, cells, layout)
         cells += [""] * (len(layout.header) - len(cells))
         image = _CAPTION_NUMBER.sub("", _unprotected(cells[columns.image]))
@@ -120,13 +121,12 @@ def _filled(position: int, cells: list[str], layout: _Layout) -> Iterator[tuple[
         yield position + 1, cells if any(cells[width:]) else cells[:width]
 
 
-def _mend_missing_separator(cells: list[str], caption_column: int) -> list[str]:
+def _mend_missing_separator(cells: list[str], number_column: int, caption_column: int) -> None:
     """One row of Kaggle's Flickr30k has no separator between the caption's number and its text."""
-    if len(cells) >= caption_column and not any(cells[caption_column:]):
-        *before, run_together = cells[:caption_column]
-        if match := _NUMBER_THEN_CAPTION.fullmatch(run_together):
-            return [*before, *match.groups()]
-    return cells
+    match = number_column < len(cells) and _NUMBER_THEN_CAPTION.fullmatch(cells[number_column])
+    if match:
+        cells += [""] * (caption_column + 1 - len(cells))
+        cells[caption_column] = cells[caption_column] or match[2]
 
 
 def _check_row(line: int, cells: list[str], layout: _Layout) -> None:

@@ -56,7 +56,7 @@ _PATTERNS = (
     # Words that own their apostrophe: rock 'n' roll, 'em, the '90s, O'Neil, ma'am.
     r"(?i)('n'|'n$|'em|'till?|'cause|'[2-9]0s|'\d\d$|ol'|somethin'|dunkin'|c'mon|e'er|s'mores|li'l|[ldj]')",
     rf"([A-HJ-XZn]'{_LETTER}{{2,}})",
-    rf"({_LETTER}+[aeiouyAEIOUY]'[aeiouA-Z]{_LETTER}*)",
+    rf"({_LETTER}+[aeiouyAEIOUY]['`][aeiouA-Z]{_LETTER}*)",
     rf"([yY]'){_LETTER}",
     rf"((?i:https?)://{_URL_BODY})",
     rf"((?:www\.)?(?:[a-z]{{1,63}}\.){{1,8}}(?:com|net|org|edu)/{_URL_BODY})",
