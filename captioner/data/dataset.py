@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
+from featshard.captioner.data.image_finder import by_spelling
 from featshard.captioner.data.matching import match_images
 from featshard.captioner.data.splits import SPLITS, Split, SplitSource, assign_splits
 from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
@@ -107,7 +108,9 @@ def load_dataset(
     """
     file = read_caption_file(captions)
     assignment = assign_splits(file, None if splits is None else Path(splits))
-    known = dict.fromkeys(file.images if image_ids is None else image_ids)
+    if image_ids is None:
+        image_ids = (spellings[0] for spellings in by_spelling(file.images))
+    known = dict.fromkeys(image_ids)
     matches = match_images(file, known)
     matched_names = set(chain.from_iterable(matches.values()))
     missing = tuple(name for name in file.images if name not in matched_names)

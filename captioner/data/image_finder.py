@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cached_property
 
 from featshard.captioner.data.wording import examples, quoted
@@ -55,6 +55,14 @@ def identity(name: str) -> str:
     image_stem = _stem(_parts(name)[-1].casefold())
     number = coco_number(image_stem)
     return image_stem if number is None else str(number)
+
+
+def by_spelling(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in letter case, slashes or how accents are encoded."""
+    groups = defaultdict(list)
+    for name in names:
+        groups["/".join(_parts(name.casefold()))].append(name)
+    return list(groups.values())
 
 
 def _parts(name: str) -> list[str]:

@@ -1,9 +1,10 @@
 """Reads result files and finds each result's references."""
 
+from collections.abc import Container
 from os import PathLike
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
-from featshard.captioner.data.image_finder import ImageFinder
+from featshard.captioner.data.image_finder import ImageFinder, by_spelling
 from featshard.captioner.data.wording import counted, examples
 from featshard.store.errors import FeatshardError
 
@@ -38,4 +39,14 @@ def read_results(path: str | PathLike[str], references: CaptionFile) -> dict[str
             f"{results.path}: {counted(len(unknown), 'unknown image')} of {len(results.images):,}: "
             f"{examples(unknown)}. The references in {references.path} are for {examples(references.images)}."
         )
+    _check_spellings(references, captions)
     return captions
+
+
+def _check_spellings(references: CaptionFile, scored: Container[str]) -> None:
+    """A result for a.jpg would otherwise be scored without the references under A.JPG."""
+    for spellings in by_spelling(references.images):
+        if 0 < sum(name in scored for name in spellings) < len(spellings):
+            raise FeatshardError(
+                f"{references.path}: {examples(spellings)} may be one image. Spell its name one way."
+            )

@@ -87,6 +87,12 @@ def test_an_image_id_is_the_references_id_and_an_image_is_a_name(write, key, val
     )
 
 
+def test_references_that_spell_one_image_in_two_ways_are_refused(write):
+    references = write("refs.csv", "image,caption\na.jpg,dog\nA.JPG,puppy\n")
+    result = featshard("evaluate", write("a.csv", "image,caption\na.jpg,dog\n"), "--references", references)
+    assert "'a.jpg', 'A.JPG' may be one image" in result.stderr
+
+
 def test_dataset_statistics(write, tmp_path):
     arguments = "dataset", "--captions", write("a.csv", CAPTIONS), "--min-count", 2
     result = featshard(*arguments, "--json", "--plot", tmp_path / "lengths.png")

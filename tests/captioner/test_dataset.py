@@ -57,6 +57,11 @@ def test_two_spellings_are_one_image_but_another_folder_is_not(captions_for):
     assert dataset.report.missing_images == ("cats/1.jpg",)
 
 
+def test_spellings_are_joined_without_a_store_too(captions_for):
+    [image] = load_dataset(captions_for("a/b.jpg", "A\\B.JPG")).images
+    assert (image.id, len(image.captions)) == ("a/b.jpg", 2)
+
+
 def test_what_is_left_out_is_reported(write):
     path = write("a.csv", "image,caption\na,A dog.\na,...\nb,cat\nc,cow\nd,\ngone,hen\ngone,fox\n")
     dataset = load_dataset(path, image_ids=(f"s/{name}.jpg" for name in "abcde"))
