@@ -80,9 +80,7 @@ def main(images: int) -> None:
     seconds = 0.0
     for batch in generator.integers(len(references), size=(REWARD_BATCHES, BATCH_IMAGES)):
         samples = np.full((BATCH_IMAGES * CAPTIONS_PER_IMAGE, 16), Vocabulary.END)
-        for row, words in zip(
-            samples, (words for image in batch for words in references[image]), strict=True
-        ):
+        for row, words in zip(samples, (words for image in batch for words in references[image]), strict=True):
             row[: len(words)] = vocabulary.encode(words)
         start = time.perf_counter()
         reward(samples, batch.repeat(CAPTIONS_PER_IMAGE))

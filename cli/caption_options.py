@@ -1,23 +1,24 @@
 """The options of every command that reads a caption data set."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import click
+
+from featshard.cli.options import PATH
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
 _captions = click.option(
     "--captions",
     required=True,
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="FILE",
     help="Karpathy or COCO JSON, a Flickr token file, or CSV, TSV or JSON Lines with image and caption.",
 )
 _splits = click.option(
     "--splits",
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="DIR",
     help="Folder with train.txt, val.txt and test.txt, or Flickr's three lists. "
     "Without it, splits come from the caption file, or else from a hash of each image's name.",

@@ -1,7 +1,5 @@
 """`featshard dataset`"""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,14 +7,15 @@ import click
 
 from featshard.cli.caption_options import caption_options
 from featshard.cli.figure_table import print_figures
+from featshard.cli.options import PATH, json_option
 
 if TYPE_CHECKING:
     from featshard.captioner.data.statistics import Statistics
 
 
-@click.command()
+@click.command("dataset")
 @caption_options
-@click.option("--store", type=click.Path(), metavar="STORE", help="Count only the images of this store.")
+@click.option("--store", type=PATH, metavar="STORE", help="Count only the images of this store.")
 @click.option(
     "--min-count",
     type=click.IntRange(min=1),
@@ -24,13 +23,13 @@ if TYPE_CHECKING:
     show_default=True,
     help="How often a word must occur in the training split to enter the vocabulary.",
 )
-@click.option("--plot", type=click.Path(path_type=Path), metavar="PNG", help="Draw the caption lengths.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--plot", type=PATH, metavar="PNG", help="Draw the caption lengths.")
+@json_option
 def command(
     captions: Path,
     splits: Path | None,
     allow_unmatched: bool,
-    store: str | None,
+    store: Path | None,
     min_count: int,
     plot: Path | None,
     as_json: bool,
@@ -38,6 +37,7 @@ def command(
     """Print a caption data set's splits, vocabulary and top words."""
     from featshard.captioner.data import load_dataset
     from featshard.captioner.data.statistics import describe
+    from featshard.cli.terminal import print_json
 
     image_ids = None if store is None else _image_ids(store)
     dataset = load_dataset(captions, splits, image_ids, allow_unmatched=allow_unmatched)
@@ -49,12 +49,12 @@ def command(
 
         plot_lengths(statistics, plot)
     if as_json:
-        click.echo(json.dumps(asdict(statistics)))
+        print_json(statistics)
     else:
         _print(statistics)
 
 
-def _image_ids(path: str) -> list[str]:
+def _image_ids(path: Path) -> list[str]:
     from featshard.store import FeatureStore
 
     with FeatureStore.open(path) as store:
@@ -71,6 +71,4 @@ def _print(statistics: "Statistics") -> None:
         f"\nVocabulary: {statistics.vocabulary:,} of the training split's {statistics.distinct_words:,} "
         f"distinct words (minimum count {statistics.min_count})"
     )
-    click.echo(
-        "Top words: " + ", ".join(f"{word} ({count:,})" for word, count in statistics.top_words.items())
-    )
+    click.echo("Top words: " + ", ".join(f"{word} ({count:,})" for word, count in statistics.top_words.items()))

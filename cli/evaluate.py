@@ -1,24 +1,24 @@
 """`featshard evaluate`"""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import click
 
 from featshard.cli.figure_table import print_figures
+from featshard.cli.options import PATH, json_option
 
 if TYPE_CHECKING:
     from featshard.captioner.metrics import Comparison, Report
 
 
-@click.command()
-@click.argument("results", type=click.Path(path_type=Path))
-@click.argument("second", type=click.Path(path_type=Path), required=False)
+@click.command("evaluate")
+@click.argument("results", type=PATH)
+@click.argument("second", type=PATH, required=False)
 @click.option(
     "--references",
     required=True,
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="FILE",
     help="The true captions, in any format that --captions reads.",
 )
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 )
 @click.option("--resamples", default=1000, show_default=True, help="For the bootstrap; 0 turns it off.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For the bootstrap.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def command(
     results: Path,
     second: Path | None,
@@ -56,6 +56,7 @@ def command(
     """
     from featshard.captioner.data import read_caption_file
     from featshard.captioner.metrics import Settings, compare, evaluate, read_results
+    from featshard.cli.terminal import print_json
     from featshard.store.errors import FeatshardError
 
     try:
@@ -74,7 +75,7 @@ def command(
     for warning in report.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(outcome.summary()))
+        print_json(outcome.summary())
     else:
         print_figures(rows)
         click.echo(f"\nScored {len(report.images):,} of the references' {len(file.images):,} images.")

@@ -52,9 +52,7 @@ class MatchReport:
             "Images in no split list": self.images_in_no_list,
             "Listed images that the caption file lacks": self.listed_without_captions,
         }
-        notes = [
-            f"{what}: {len(names):,} left out ({examples(names)})." for what, names in named.items() if names
-        ]
+        notes = [f"{what}: {len(names):,} left out ({examples(names)})." for what, names in named.items() if names]
         if self.empty_captions:
             notes.append(f"Captions without a word: {self.empty_captions:,} left out.")
         return notes
@@ -70,9 +68,7 @@ class Dataset:
         return [image for image in self.images if image.split == split]
 
     def word_counts(self, split: Split) -> Counter[str]:
-        return Counter(
-            chain.from_iterable(caption for image in self.split(split) for caption in image.captions)
-        )
+        return Counter(chain.from_iterable(caption for image in self.split(split) for caption in image.captions))
 
     def vocabulary(self, min_count: int = DEFAULT_MIN_COUNT) -> Vocabulary:
         """The words that occur at least `min_count` times in the training split."""
@@ -89,9 +85,7 @@ class Dataset:
         notes = [f"Splits come from {_SPLIT_SOURCES[self.split_source]}.", *self.report.notes()]
         notes += [f"The {split} split is empty." for split in SPLITS if not self.split(split)]
         if sum(len(image.captions[0]) == 1 for image in self.images) > len(self.images) / 2:
-            notes.append(
-                "Most captions are one word. In a language without spaces, put spaces between words."
-            )
+            notes.append("Most captions are one word. In a language without spaces, put spaces between words.")
         return notes
 
 
@@ -122,17 +116,13 @@ def load_dataset(
         for image_id, names in sorted(matches.items())
         if (split := _one_split(file, names, assignment.splits))
     }
-    texts = [
-        [text for name in matches[image_id] for text in file.images[name].captions] for image_id in split_of
-    ]
+    texts = [[text for name in matches[image_id] for text in file.images[name].captions] for image_id in split_of]
     tokenized = split_words(chain.from_iterable(texts))
     images = []
     for (image_id, split), written in zip(split_of.items(), texts, strict=True):
         words = tuple(islice(tokenized, len(written)))
         if any(words):
-            images.append(
-                CaptionedImage(image_id, split, tuple(filter(None, words)), tuple(compress(written, words)))
-            )
+            images.append(CaptionedImage(image_id, split, tuple(filter(None, words)), tuple(compress(written, words))))
     if not images:
         raise FeatshardError(f"{file.path}: no image has a caption with a word in it.")
 
@@ -148,15 +138,11 @@ def load_dataset(
     return Dataset(tuple(images), assignment.source, report)
 
 
-def _check_match(
-    file: CaptionFile, missing: list[str], wanted: int, known: Collection[str], allowed: bool
-) -> None:
+def _check_match(file: CaptionFile, missing: list[str], wanted: int, known: Collection[str], allowed: bool) -> None:
     some_match = len(missing) < wanted
     if some_match and (allowed or len(missing) <= MAX_UNMATCHED_SHARE * wanted):
         return
-    way_out = (
-        "\nIf the store is meant to hold only some of them, pass --allow-unmatched." if some_match else ""
-    )
+    way_out = "\nIf the store is meant to hold only some of them, pass --allow-unmatched." if some_match else ""
     raise FeatshardError(
         f"{file.path}: {len(missing):,} of {counted(wanted, 'image')} are not in the store.\n"
         f"  The file names {examples(missing)}.\n  The store has {examples(known)}.{way_out}"

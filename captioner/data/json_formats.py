@@ -89,9 +89,7 @@ def _decode(text: str, shape: type[Shape], fault: str) -> Shape:
 def _karpathy_record(image: _KarpathyImage) -> Record:
     name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
     declared_id = image.imgid if image.cocoid is None else image.cocoid
-    return Record(
-        name, [sentence.raw for sentence in image.sentences], image.split.strip(), as_text(declared_id)
-    )
+    return Record(name, [sentence.raw for sentence in image.sentences], image.split.strip(), as_text(declared_id))
 
 
 def _coco_records(coco: _Coco) -> Iterator[Record]:

@@ -20,9 +20,7 @@ def plot_lengths(statistics: Statistics, path: Path) -> None:
         if split.captions:
             lengths = range(min(split.lengths), max(split.lengths) + 1)
             shares = [split.lengths.get(length, 0) / split.captions for length in lengths]
-            axes.plot(
-                lengths, shares, marker="o", markersize=3, label=f"{name} ({split.captions:,} captions)"
-            )
+            axes.plot(lengths, shares, marker="o", markersize=3, label=f"{name} ({split.captions:,} captions)")
     axes.set(xlabel="Words in a caption", ylabel="Share of the split's captions", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))

@@ -17,8 +17,7 @@ def match_images(file: CaptionFile, image_ids: Collection[str]) -> dict[str, lis
         if (image_id := finder.find(name, file.path)) is not None:
             claims[image_id].append(name)
     return {
-        image_id: names if len(names) == 1 else _rightful(names, image_id, file)
-        for image_id, names in claims.items()
+        image_id: names if len(names) == 1 else _rightful(names, image_id, file) for image_id, names in claims.items()
     }
 
 

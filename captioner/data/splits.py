@@ -55,8 +55,7 @@ def _from_labels(file: CaptionFile, name: str) -> Split:
     if len(splits) == 1 and (split := splits.pop()):
         return split
     raise FeatshardError(
-        f"{file.path}: image {quoted(name)} needs one split of train, val and test, "
-        f"and has {examples(labels)}."
+        f"{file.path}: image {quoted(name)} needs one split of train, val and test, and has {examples(labels)}."
     )
 
 
@@ -92,8 +91,7 @@ def _find_lists(folder: Path) -> dict[Path, Split]:
             label = match[1] if match[1] == "restval" else _LABELS[match[1]]
             if by_label.setdefault(label, path) != path:
                 raise FeatshardError(
-                    f"{folder}: both {by_label[label].name} and {path.name} could be "
-                    f"the {label} list. Keep one."
+                    f"{folder}: both {by_label[label].name} and {path.name} could be the {label} list. Keep one."
                 )
     if "train" not in by_label:
         raise FeatshardError(

@@ -43,15 +43,12 @@ def describe(dataset: Dataset, min_count: int = DEFAULT_MIN_COUNT) -> Statistics
         vocabulary=len(vocabulary.words),
         top_words={word: counts["train"][word] for word in ranked[:_TOP_WORDS]},
         left_out={
-            what: value if isinstance(value, int) else len(value)
-            for what, value in vars(dataset.report).items()
+            what: value if isinstance(value, int) else len(value) for what, value in vars(dataset.report).items()
         },
     )
 
 
-def _describe_split(
-    dataset: Dataset, split: Split, words: Counter[str], vocabulary: Vocabulary
-) -> SplitStatistics:
+def _describe_split(dataset: Dataset, split: Split, words: Counter[str], vocabulary: Vocabulary) -> SplitStatistics:
     images = dataset.split(split)
     lengths = Counter(len(caption) for image in images for caption in image.captions)
     unknown = sum(count for word, count in words.items() if word not in vocabulary.ids)

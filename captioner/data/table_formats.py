@@ -78,9 +78,7 @@ def _no_header(first_line: str) -> FormatError:
 
 def _header_cells(line: str, delimiter: str) -> list[str]:
     try:
-        cells = [
-            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
         return []
     while cells and not cells[-1]:
@@ -132,11 +130,7 @@ def _mend_missing_separator(cells: list[str], number_column: int, caption_column
 def _check_row(line: int, cells: list[str], layout: _Layout) -> None:
     too_many = len(cells) > len(layout.header)
     if too_many or len(cells) <= max(layout.columns.image, layout.columns.captions[0]):
-        advice = (
-            f"Put a caption that holds {layout.delimiter!r} in quotes"
-            if too_many
-            else "Complete or remove it"
-        )
+        advice = f"Put a caption that holds {layout.delimiter!r} in quotes" if too_many else "Complete or remove it"
         raise FormatError(
             f"line {line} has {counted(len(cells), 'field')} instead of {len(layout.header)}: "
             f"{quoted(layout.delimiter.join(cells))}. {advice}."

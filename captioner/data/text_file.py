@@ -11,9 +11,7 @@ def read_text(path: Path) -> str:
     """The text without a byte-order mark, with every kind of line end turned into a newline."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise FeatshardError(
-                f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB for caption data."
-            )
+            raise FeatshardError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB for caption data.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

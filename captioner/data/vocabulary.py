@@ -19,9 +19,7 @@ class Vocabulary:
     def __init__(self, words: Iterable[str]) -> None:
         self.words = tuple(words)
         self.tokens = _SPECIAL_TOKENS + self.words
-        self.ids: Mapping[str, int] = {
-            word: token_id for token_id, word in enumerate(self.words, len(_SPECIAL_TOKENS))
-        }
+        self.ids: Mapping[str, int] = {word: token_id for token_id, word in enumerate(self.words, len(_SPECIAL_TOKENS))}
         if len(self.ids) != len(self.words):
             raise ValueError("a vocabulary's words must be distinct")
 

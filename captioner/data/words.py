@@ -11,9 +11,7 @@ Caption = tuple[str, ...]
 
 # Marks are vowels in many scripts. "t-shirt", "dog's" and "10:30" stay whole, so that a generated
 # caption reads well and is cut like its references when it is scored.
-_WORD = regex.compile(
-    r"[\p{L}\p{N}](?:[\p{L}\p{M}\p{N}]|[-'\u200c\u200d](?=[\p{L}\p{M}\p{N}])|(?<=\d)[.,:](?=\d))*"
-)
+_WORD = regex.compile(r"[\p{L}\p{N}](?:[\p{L}\p{M}\p{N}]|[-'\u200c\u200d](?=[\p{L}\p{M}\p{N}])|(?<=\d)[.,:](?=\d))*")
 _PLAIN_CHARACTERS = str.maketrans({"’": "'", "‐": "-", "‑": "-", "\N{SOFT HYPHEN}": ""})
 _DETACHED_CLITIC = regex.compile(r" (?=(?:['’](?:s|re|ve|ll|m|d)|n['’]t)(?: |$))", regex.IGNORECASE)
 

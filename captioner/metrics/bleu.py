@@ -19,9 +19,7 @@ _NUMERATOR_GUARD = 1e-15
 _DENOMINATOR_GUARD = 1e-9
 
 
-def bleu_tally(
-    references: ReferenceNgrams, overlaps: Sequence[Overlap], lengths: Ints, images: Ints
-) -> Tally:
+def bleu_tally(references: ReferenceNgrams, overlaps: Sequence[Overlap], lengths: Ints, images: Ints) -> Tally:
     matched = [_clipped_matches(overlap, len(images)) for overlap in overlaps]
     proposed = [(lengths - order).clip(min=0) for order in range(MAX_ORDER)]
     rows = np.column_stack([*matched, *proposed, _closest_lengths(references, lengths, images)])

@@ -33,14 +33,11 @@ def evaluate(results: Results, references: References, settings: Settings = _DEF
     return report
 
 
-def compare(
-    first: Results, second: Results, references: References, settings: Settings = _DEFAULTS
-) -> Comparison:
+def compare(first: Results, second: Results, references: References, settings: Settings = _DEFAULTS) -> Comparison:
     """Score two systems on the same images, with a paired bootstrap of their differences."""
     if unpaired := sorted(first.keys() ^ second.keys()):
         raise FeatshardError(
-            "A paired comparison needs the same images in both results. "
-            f"Only one of them has {examples(unpaired)}."
+            f"A paired comparison needs the same images in both results. Only one of them has {examples(unpaired)}."
         )
     if not settings.resamples:
         raise FeatshardError("A paired comparison needs resamples; 1,000 is the usual number.")

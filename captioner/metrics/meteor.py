@@ -25,9 +25,7 @@ class Meteor:
     def __init__(self, requests: IO[str], replies: IO[str], log: IO[str]) -> None:
         self._requests, self._replies, self._log = requests, replies, log
 
-    def tally(
-        self, candidates: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]
-    ) -> Tally:
+    def tally(self, candidates: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]) -> Tally:
         rows = np.array(
             [
                 self._ask("SCORE", [" ".join(tokens) for tokens in (*image, candidate)], replies=1)[0]

@@ -79,9 +79,7 @@ class ReferenceNgrams:
         """Compare each candidate with the references of its image, one result for each order."""
         overlaps = []
         known_ids = np.zeros(1, np.int64)
-        for table, (ngrams, ngram_ids, candidate) in zip(
-            self._tables, _number_ngrams(candidates), strict=True
-        ):
+        for table, (ngrams, ngram_ids, candidate) in zip(self._tables, _number_ngrams(candidates), strict=True):
             prefix, last_token = _split(ngrams)
             known_ids = _find(table.ngrams, _join(known_ids[prefix], last_token))
             entries, count = np.unique(_join(ngram_ids, candidate), return_counts=True)

@@ -49,9 +49,7 @@ def _split_chunk(chunk: str) -> tuple[str, ...]:
             return (chunk.lower(),)
         return (word,)
     tokens = _scan(ptb_rules.plain_spelling(chunk))
-    return tuple(
-        ptb_rules.treebank_spelling(token).lower() for token in tokens if not ptb_rules.is_punctuation(token)
-    )
+    return tuple(ptb_rules.treebank_spelling(token).lower() for token in tokens if not ptb_rules.is_punctuation(token))
 
 
 def _scan(text: str) -> Iterator[str]:

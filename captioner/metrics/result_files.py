@@ -47,6 +47,4 @@ def _check_spellings(references: CaptionFile, scored: Container[str]) -> None:
     """A result for a.jpg would otherwise be scored without the references under A.JPG."""
     for spellings in by_spelling(references.images):
         if 0 < sum(name in scored for name in spellings) < len(spellings):
-            raise FeatshardError(
-                f"{references.path}: {examples(spellings)} may be one image. Spell its name one way."
-            )
+            raise FeatshardError(f"{references.path}: {examples(spellings)} may be one image. Spell its name one way.")

@@ -25,9 +25,7 @@ class Spice:
                 "`python -m pycocoevalcap.spice.get_stanford_models`, or leave spice out of --metrics."
             )
 
-    def tally(
-        self, candidates: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]
-    ) -> Tally:
+    def tally(self, candidates: Sequence[Sequence[str]], references: Sequence[Sequence[Sequence[str]]]) -> Tally:
         items = [
             {"image_id": index, "test": " ".join(candidate), "refs": [" ".join(tokens) for tokens in image]}
             for index, (candidate, image) in enumerate(zip(candidates, references, strict=True))

@@ -94,9 +94,7 @@ def test_published_formats(relative, images, captions):
 
 
 def test_flickr30k_row_without_its_last_separator_is_mended(write):
-    path = write(
-        "results.csv", 'image_name| comment_number| comment\n1.jpg| 0| " Hi " sign\n1.jpg| 1   A bus .\n'
-    )
+    path = write("results.csv", 'image_name| comment_number| comment\n1.jpg| 0| " Hi " sign\n1.jpg| 1   A bus .\n')
     assert read_caption_file(path).references() == {"1.jpg": ['" Hi " sign', "A bus ."]}
 
 

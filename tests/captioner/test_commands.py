@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from featshard.cli.main import main
+from tests.stores import add
 
 REFERENCES = {
     "images": [{"id": number, "file_name": f"COCO_val2014_{number:012}.jpg"} for number in (7, 8, 9)],
@@ -34,9 +35,7 @@ def featshard(*arguments):
 
 @pytest.fixture
 def evaluate(write):
-    return lambda *arguments: featshard(
-        "evaluate", *arguments, "--references", write("refs.json", REFERENCES)
-    )
+    return lambda *arguments: featshard("evaluate", *arguments, "--references", write("refs.json", REFERENCES))
 
 
 @pytest.mark.parametrize("name", PERFECT)
@@ -81,10 +80,7 @@ def test_duplicate_and_unknown_ids_are_errors(evaluate, write, rows, message):
 def test_an_image_id_is_the_references_id_and_an_image_is_a_name(write, key, value):
     references = write("refs.csv", "image_id,file_name,caption\n0,1.jpg,dog\n1,2.jpg,cat\n2,3.jpg,cow\n")
     results = write("a.json", [{key: value, "caption": "cat"}])
-    assert (
-        json.loads(featshard("evaluate", results, "--references", references, "--json").stdout)["ROUGE-L"]
-        == 1
-    )
+    assert json.loads(featshard("evaluate", results, "--references", references, "--json").stdout)["ROUGE-L"] == 1
 
 
 def test_references_that_spell_one_image_in_two_ways_are_refused(write):
@@ -111,8 +107,14 @@ def test_dataset_statistics(write, tmp_path):
     assert "must end in" in featshard(*arguments, "--plot", tmp_path / "lengths.csv").stderr
 
 
+def test_dataset_counts_only_the_images_of_a_store(write, tmp_path):
+    store = add(tmp_path / "photos.store", {"photos/a.jpg": 1, "photos/other.jpg": 2})
+    arguments = "dataset", "--captions", write("a.csv", CAPTIONS), "--store", store, "--json"
+    assert "1 of 2 images are not in the store" in featshard(*arguments).stderr
+    left_out = json.loads(featshard(*arguments, "--allow-unmatched").stdout)["left_out"]
+    assert (left_out["captions_without_image"], left_out["images_without_captions"]) == (1, 1)
+
+
 def test_captions_and_metrics_load_no_heavy_library():
-    program = (
-        "import sys, featshard.captioner.metrics; print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
-    )
+    program = "import sys, featshard.captioner.metrics; print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

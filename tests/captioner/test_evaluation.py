@@ -23,9 +23,7 @@ def test_recorded_toolkit_scores(coco_sample):
     results, references, expected = coco_sample
     report = evaluate(results, references)
     assert len(report.scores) == 6
-    assert report.scores == pytest.approx(
-        {name: expected["corpus"][name] for name in report.scores}, abs=1e-9
-    )
+    assert report.scores == pytest.approx({name: expected["corpus"][name] for name in report.scores}, abs=1e-9)
     per_image = [expected["CIDEr_per_image"][str(int(Path(image).stem))] for image in report.images]
     np.testing.assert_allclose(report.per_image["CIDEr"], per_image, rtol=0, atol=1e-9)
     assert report.warnings == ()
@@ -34,9 +32,7 @@ def test_recorded_toolkit_scores(coco_sample):
 def test_the_toolkit_agrees_on_flickr8k(java):
     references = read_caption_file(shared("data/flickr8k/Flickr8k.token.txt")).references()
     results = {image: captions.pop() for image, captions in islice(references.items(), 1000)}
-    assert evaluate(results, references).scores == pytest.approx(
-        toolkit_scores(results, references), abs=1e-9
-    )
+    assert evaluate(results, references).scores == pytest.approx(toolkit_scores(results, references), abs=1e-9)
 
 
 def sentences(min_size):
@@ -44,9 +40,7 @@ def sentences(min_size):
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.tuples(sentences(0), st.lists(sentences(1), min_size=1, max_size=3)), min_size=1, max_size=5)
-)
+@given(st.lists(st.tuples(sentences(0), st.lists(sentences(1), min_size=1, max_size=3)), min_size=1, max_size=5))
 def test_the_toolkit_agrees_on_repetitive_short_and_empty_captions(toolkit, monkeypatch, images):
     monkeypatch.setattr("benchmarks.metrics.toolkit_tokens", dict)  # already tokenized: spares Java
     results = {str(index): candidate for index, (candidate, _) in enumerate(images)}
@@ -59,9 +53,7 @@ def test_the_interval_of_a_mean_agrees_with_its_standard_error(coco_sample):
     report = evaluate(*coco_sample[:2])
     cider = report.per_image["CIDEr"]
     margin = 1.96 * cider.std() / np.sqrt(len(cider))
-    assert report.intervals["CIDEr"] == pytest.approx(
-        (cider.mean() - margin, cider.mean() + margin), abs=margin / 8
-    )
+    assert report.intervals["CIDEr"] == pytest.approx((cider.mean() - margin, cider.mean() + margin), abs=margin / 8)
     assert all(low < report.scores[name] < high for name, (low, high) in report.intervals.items())
 
 
