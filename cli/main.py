@@ -5,7 +5,18 @@ from typing import Any
 
 import click
 
-COMMANDS = ("extract", "info", "show", "verify", "diff", "vacuum", "dataset", "evaluate")
+COMMANDS = (
+    "extract",
+    "info",
+    "show",
+    "verify",
+    "diff",
+    "vacuum",
+    "dataset",
+    "train-concepts",
+    "borrow-concepts",
+    "evaluate",
+)
 EXIT_INTERRUPTED = 130
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import Any
 
@@ -56,7 +56,7 @@ def terminal_reporter() -> Iterator[TerminalReporter]:
         refresh_per_second=4,
         speed_estimate_period=90,
     )
-    with bar:
+    with redirect_stdout(sys.stderr), bar:  # Ray prints its notices where our results go
         yield TerminalReporter(bar)
 
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from featshard.extract.backbone import load_backbone
+from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.detection import Photo
 from featshard.extract.recipe import BACKBONE_GROUPS, CONCEPTS_KEPT, DETECTOR_GROUPS, Recipe
 from featshard.extract.runtime import Runtime
@@ -20,22 +21,26 @@ class Prepared(NamedTuple):
     size: tuple[int, int]
     for_backbone: NDArray[np.uint8] | None
     for_detector: Any
+    content: bytes | None  # for the trained concept detector, which knows its training images by it
 
 
 class Extractor:
     """Several threads may use it at once."""
 
     def __init__(self, recipe: Recipe, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._recipe, self._runtime = recipe, runtime
         with torch.no_grad(), torch.random.fork_rng(devices=[]):  # building a model draws random numbers
             self._detector = recipe.detector.load(runtime) if recipe.detector else None
             self._backbone = load_backbone(recipe.backbone, runtime) if recipe.backbone else None
+        self._concepts = ConceptDetector(recipe.concepts) if recipe.concepts else None
 
-    def prepare(self, photo: Photo, groups: Collection[str]) -> Prepared:
+    def prepare(self, photo: Photo, content: bytes, groups: Collection[str]) -> Prepared:
+        needed = self._recipe.made_from(groups)
         return Prepared(
             photo.image.size,
-            photo.square() if BACKBONE_GROUPS.intersection(groups) else None,
-            self._detector.prepare(photo) if self._detector and DETECTOR_GROUPS.intersection(groups) else None,
+            photo.square() if BACKBONE_GROUPS & needed else None,
+            self._detector.prepare(photo) if self._detector and DETECTOR_GROUPS & needed else None,
+            content if "concepts" in groups else None,
         )
 
     @torch.inference_mode()
@@ -52,4 +57,7 @@ class Extractor:
         if self._detector and inputs:
             for index, regions in zip(inputs, self._detector(list(inputs.values())), strict=True):
                 results[index] |= {"regions": regions.arrays(), "concepts": regions.concepts(CONCEPTS_KEPT)}
+        for each, result in zip(batch, results, strict=True):
+            if self._concepts and each.content:
+                result["concepts"] = self._concepts(result, each.content, each.size)
         return results

@@ -1,9 +1,10 @@
 """From the user's settings to the models that they mean and the version of each group. Loads no model."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featshard.extract.backbone_recipe import GRID_SIDE, BackboneRecipe, backbone_recipe
+from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.detection import DetectorRecipe
 from featshard.extract.detectron.recipe import detectron_recipe
 from featshard.extract.detr_recipe import detr_recipe
@@ -11,7 +12,7 @@ from featshard.extract.frcnn.recipe import REPOSITORY as FRCNN_REPOSITORY
 from featshard.extract.frcnn.recipe import frcnn_recipe
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
 from featshard.store.errors import FeatshardError
-from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version
+from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version, scored_ids
 
 DETECTOR_GROUPS = frozenset({"regions", "concepts"})
 BACKBONE_GROUPS = frozenset({"grid", "global"})
@@ -24,20 +25,33 @@ class Recipe:
     versions: dict[str, Version]
     detector: DetectorRecipe | None
     backbone: BackboneRecipe | None
+    concepts: ConceptRecipe | None = None  # without one, concepts come from the detector's class scores
+
+    def made_from(self, groups: Collection[str]) -> set[str]:
+        """The networks' outputs that these groups need."""
+        if self.concepts and "concepts" in groups:
+            return {*groups, *self.concepts.description.inputs} - {"concepts"}
+        return set(groups)
 
     def is_always_float32(self, group: str) -> bool:
-        return group in DETECTOR_GROUPS and self.detector is not None and self.detector.always_float32
+        return self.made_from([group]) <= DETECTOR_GROUPS and self.detector is not None and self.detector.always_float32
 
     def only(self, groups: Collection[str]) -> "Recipe":
         """Without the networks that these groups do not need."""
         return Recipe(
             {group: version for group, version in self.versions.items() if group in groups},
-            self.detector if DETECTOR_GROUPS.intersection(groups) else None,
-            self.backbone if BACKBONE_GROUPS.intersection(groups) else None,
+            self.detector if DETECTOR_GROUPS & self.made_from(groups) else None,
+            self.backbone if BACKBONE_GROUPS & self.made_from(groups) else None,
+            self.concepts if "concepts" in groups else None,
         )
 
 
-def make_recipe(settings: ModelSettings) -> Recipe:
+def make_recipe(settings: ModelSettings, concepts: ConceptRecipe | None = None) -> Recipe:
+    """With trained `concepts`, the recipe also has the versions that they are made from."""
+    if concepts and "concepts" in settings.features:
+        features = {*settings.features, *concepts.description.inputs} - {"concepts"}
+        recipe = make_recipe(replace(settings, features=tuple(features)))
+        return replace(recipe, versions=recipe.versions | {"concepts": concepts.version()}, concepts=concepts)
     if settings.preset not in PRESETS:
         raise FeatshardError(f"There is no preset {settings.preset!r}; choose from {', '.join(PRESETS)}.")
     if not settings.features or not set(settings.features) <= set(GROUPS):
@@ -86,18 +100,18 @@ def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
     fields = [
         Field("features", "float16", (VARIABLE, detector.channels)),
         Field("boxes", "float32", (VARIABLE, 4)),
-        *_scored_ids("labels", "label_scores"),
+        *scored_ids("labels", "label_scores"),
     ]
     names = {"labels": detector.labels}
     if detector.attributes:
-        fields += _scored_ids("attributes", "attribute_scores")
+        fields += scored_ids("attributes", "attribute_scores")
         names["attributes"] = detector.attributes
     concepts = {"method": "noisy-OR over the regions' class scores", "kept": CONCEPTS_KEPT, **recipe}
     words = [label for label in detector.labels if label != UNLABELLED]
     return {
         "regions": Version("regions", recipe, tuple(fields), names, models, detector.takes_boxes),
         "concepts": Version(
-            "concepts", concepts, _scored_ids("words", "scores"), {"words": words}, models, detector.takes_boxes
+            "concepts", concepts, scored_ids("words", "scores"), {"words": words}, models, detector.takes_boxes
         ),
     }
 
@@ -110,7 +124,3 @@ def _backbone_versions(backbone: BackboneRecipe) -> dict[str, Version]:
         "grid": Version("grid", recipe, (grid,), models=models),
         "global": Version("global", recipe, (mean,), models=models),
     }
-
-
-def _scored_ids(ids: str, scores: str) -> tuple[Field, Field]:
-    return Field(ids, "int32", (VARIABLE,)), Field(scores, "float32", (VARIABLE,))

@@ -1,7 +1,26 @@
-"""Each job as one function. torch and Ray are imported only by the jobs that need them."""
+"""Each job as one function. A job's dependencies, such as torch and Ray, are imported when it is."""
 
-from featshard.pipelines.extraction import ExtractionReport, extract
-from featshard.pipelines.pictures import show
-from featshard.pipelines.reporting import Reporter
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ExtractionReport", "Reporter", "extract", "show"]
+if TYPE_CHECKING:
+    from featshard.pipelines.concept_training import train_concepts as train_concepts
+    from featshard.pipelines.concept_writing import borrow_concepts as borrow_concepts
+    from featshard.pipelines.extraction import extract as extract
+    from featshard.pipelines.pictures import show as show
+    from featshard.pipelines.reporting import Reporter as Reporter
+
+_MODULES = {
+    "Reporter": "reporting",
+    "borrow_concepts": "concept_writing",
+    "extract": "extraction",
+    "show": "pictures",
+    "train_concepts": "concept_training",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.images import is_image_file
 from featshard.extract.recipe import Recipe, make_recipe
 from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, Device, ModelSettings, Precision, Selection
@@ -16,18 +17,18 @@ from featshard.pipelines import disk_space
 from featshard.pipelines.executor import open_pool
 from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
+from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.planning import Cache, Plan, WorkItem
 from featshard.pipelines.reporting import Reporter, format_bytes
 from featshard.pipelines.scanning import check_sources, printable, scan
 from featshard.pipelines.scheduler import MOST_ITEMS, Scheduler
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.store.errors import FeatshardError
-from featshard.store.manifest import Source
+from featshard.store.manifest import MANIFEST, Source
 from featshard.store.shards import SealedShard
-from featshard.store.snapshot import Failure
+from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
-PathLike = str | os.PathLike[str]
 SAMPLES_PER_SOURCE = 3
 PUBLISH_SECONDS = 30
 
@@ -68,7 +69,7 @@ def extract(
     report; anything that stops the whole job raises `FeatshardError` and keeps the finished work.
     """
     started = time.monotonic()
-    paths = [_path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    paths = [user_path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     check_sources(paths, name)
     _check_options(device, precision, workers, address)
     files = list(scan(paths, name))
@@ -78,18 +79,20 @@ def extract(
         preset=preset,
         features=tuple(features.split(",") if isinstance(features, str) else features),
         detector=detector,
-        detector_weights=None if detector_weights is None else _path(detector_weights),
+        detector_weights=None if detector_weights is None else user_path(detector_weights),
         detector_size=detector_size,
         selection=selection,
         given_boxes=boxes is not None,
         backbone=backbone,
-        backbone_weights=None if backbone_weights is None else _path(backbone_weights),
+        backbone_weights=None if backbone_weights is None else user_path(backbone_weights),
     )
     given_boxes = None if boxes is None else GivenBoxes(boxes)
-    recipe = make_recipe(settings)
-    with open_writer(_path(store), create=True) as writer:
+    root = user_path(store)
+    recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if (root / MANIFEST).exists() else None)
+    with open_writer(root, create=True) as writer:
         for version in recipe.versions.values():
             writer.declare(version)
+        recipe = recipe.only(settings.features)
         inputs = identify(files, writer.at_opening, replace=replace)
         if given_boxes:
             inputs = _with_boxes(inputs, given_boxes)
@@ -192,10 +195,6 @@ class _Extraction:
             if not self._read_more():  # unread files may turn out to be copies, which need no room
                 self.publish()
                 raise disk_space.no_room(self._writer.root, least)
-
-
-def _path(path: PathLike) -> Path:
-    return Path(path).expanduser()
 
 
 def _check_options(device: str, precision: str, workers: int | None, address: str | None) -> None:

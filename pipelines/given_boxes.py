@@ -1,7 +1,6 @@
 """Reads the boxes that the user wants features for, and finds the image that each belongs to."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from featshard.pipelines.paths import PathLike, user_path
 from featshard.store.catalog import Catalog
 from featshard.store.errors import AmbiguousNameError, FeatshardError, NotFoundError
 
 Boxes = NDArray[np.float32]
-BoxSource = str | os.PathLike[str] | Mapping[Any, Any]
+BoxSource = PathLike | Mapping[Any, Any]
 MOST_BOXES = 1000
 LAYOUTS = 'Give JSON such as {"photo.jpg": [[x1, y1, x2, y2], ...]}, or a COCO instances file.'
 
@@ -22,7 +22,7 @@ LAYOUTS = 'Give JSON such as {"photo.jpg": [[x1, y1, x2, y2], ...]}, or a COCO i
 class GivenBoxes:
     def __init__(self, source: BoxSource) -> None:
         self._origin = "boxes" if isinstance(source, Mapping) else str(source)
-        by_name = source if isinstance(source, Mapping) else self._read(Path(source).expanduser())
+        by_name = source if isinstance(source, Mapping) else self._read(user_path(source))
         self._by_name = {name: self._checked(name, boxes) for name, boxes in by_name.items()}
         largest = max((boxes.max(initial=0) for boxes in self._by_name.values()), default=0)
         if 0 < largest <= 1:

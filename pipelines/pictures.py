@@ -1,65 +1,86 @@
 """The show job: one image with its stored regions drawn on it."""
 
-import os
 from pathlib import Path
 
 from PIL import Image
 
+from featshard.extract.concepts.recipe import PARTS_OF_SPEECH
 from featshard.extract.drawing import Box, draw_boxes
 from featshard.extract.images import ImageError, decoded, read_image_file
+from featshard.pipelines.paths import PathLike, user_path
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
 from featshard.store.catalog import content_digest
+from featshard.store.diff import MATCHING_IOU, box_iou
+from featshard.store.records import Arrays
 from featshard.store.versions import UNLABELLED
 
 CONCEPTS_SHOWN = 8
 LEAST_CONCEPT_SCORE = 0.05
+CONTENT_WORDS = ("noun", "verb", "adjective")
 LABELS_SHOWN = 12
 
 
 def show(
-    store: str | os.PathLike[str],
+    store: PathLike,
     image: str | int,
-    output: str | os.PathLike[str],
+    output: PathLike,
     *,
-    original: str | os.PathLike[str] | None = None,
+    original: PathLike | None = None,
     labels: int = LABELS_SHOWN,
 ) -> None:
     """Draw every box, name the `labels` best ones, and list the top concepts. `original` is the image's
     file, if it has moved."""
     with FeatureStore.open(store) as features:
         info = features.image(image)
-        boxes = _boxes(features, info.id, labels)
-        footer = _concepts(features, info.id)
-    path = Path(original or info.path)
+        concepts = _concepts(features, info.id)
+        boxes, footer = _boxes(features, info.id, concepts, labels), _footer(features, concepts)
+    path = user_path(original or info.path)
     try:
         data = read_image_file(path)
-        if content_digest(data).hex() != info.content:
+        if content_digest(data) != info.digest:
             raise ImageError("not the file that these features were made from")
         with decoded(data) as photo:
             picture = draw_boxes(photo, boxes, footer)
     except ImageError as error:
         raise FeatshardError(f"{path}: {error}. Give the original of {info.id} with --original.") from error
-    _save(picture, Path(output), path)
+    _save(picture, user_path(output), path)
 
 
-def _boxes(store: FeatureStore, image: str, labels: int) -> list[Box]:
+def _concepts(store: FeatureStore, image: str) -> Arrays:
+    try:
+        return store.get(image, "concepts")
+    except NotFoundError:
+        return {}
+
+
+def _boxes(store: FeatureStore, image: str, concepts: Arrays, labels: int) -> list[Box]:
     regions, names = store.get(image, "regions"), store.version("regions").names
     boxes: list[Box] = []
     for index in (-regions["label_scores"]).argsort(kind="stable"):
+        corners = regions["boxes"][index]
         words = [names[field][regions[field][index]] for field in ("attributes", "labels") if field in regions]
+        if "attributes" in concepts:
+            overlaps = box_iou(corners[None], concepts["boxes"])[0]  # the regions may have been made again since
+            if overlaps.max(initial=0) >= MATCHING_IOU:
+                words.insert(0, store.names("concepts", "attributes")[concepts["attributes"][overlaps.argmax()]] + "*")
         is_named = len(boxes) < labels and words[-1] != UNLABELLED
         text = f"{' '.join(words)} {regions['label_scores'][index]:.2f}" if is_named else None
-        boxes.append(Box(tuple(regions["boxes"][index].tolist()), text))
+        boxes.append(Box(tuple(corners.tolist()), text))
     return boxes
 
 
-def _concepts(store: FeatureStore, image: str) -> list[str]:
-    try:
-        concepts, names = store.get(image, "concepts"), store.names("concepts", "words")
-    except NotFoundError:
+def _footer(store: FeatureStore, concepts: Arrays) -> list[str]:
+    if not concepts:
         return []
-    best = list(zip(concepts["words"], concepts["scores"], strict=True))[:CONCEPTS_SHOWN]
-    return [", ".join(f"{names[word]} {score:.2f}" for word, score in best if score >= LEAST_CONCEPT_SCORE)]
+    names = store.version("concepts").names
+    parts = names.get(PARTS_OF_SPEECH)
+    telling = [
+        f"{names['words'][word]} {score:.2f}"
+        for word, score in zip(concepts["words"], concepts["scores"], strict=True)
+        if score >= LEAST_CONCEPT_SCORE and (not parts or parts[word] in CONTENT_WORDS)
+    ]
+    note = ["* weakly supervised: learned from captions, not from labelled boxes"] if "attributes" in concepts else []
+    return [", ".join(telling[:CONCEPTS_SHOWN]), *note]
 
 
 def _save(picture: Image.Image, output: Path, original: Path) -> None:

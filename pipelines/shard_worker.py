@@ -95,7 +95,7 @@ class ShardWorker:
             if content_digest(data) != item.content:
                 raise ImageError("the file changed while the job ran")
             with decoded(data) as image:
-                return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes), item.groups))
+                return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes), item.content, item.groups))
         except ImageError as error:
             return _Decoded(position, str(error))
 

@@ -83,12 +83,12 @@ def _pair(first: FeatureStore, second: FeatureStore, group: str) -> tuple[list[t
     by_content = defaultdict(list)
     for image in theirs:
         if image not in ours:
-            by_content[second.image(image).content].append(image)
+            by_content[second.image(image).digest].append(image)
     pairs, unpaired = [], []
     for image in ours:
         if image in theirs:
             pairs.append((image, image))
-        elif twins := by_content.get(first.image(image).content):
+        elif twins := by_content.get(first.image(image).digest):
             pairs.append((image, twins.pop()))
         else:
             unpaired.append(image)

@@ -39,6 +39,7 @@ class Series(msgspec.Struct, frozen=True):
     version: Version
     shards: dict[int, Shard] = {}
     locations: Log = ()
+    attachments: dict[str, Part] = {}  # whole files that belong to the version, such as a trained detector
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -67,7 +68,10 @@ class Manifest(msgspec.Struct, frozen=True):
         return version_id
 
     def logs(self) -> list[Log]:
-        return [self.ids, self.images, self.failures, *(series.locations for series in self.series.values())]
+        of_series = [
+            log for series in self.series.values() for log in (series.locations, tuple(series.attachments.values()))
+        ]
+        return [self.ids, self.images, self.failures, *of_series]
 
     def files(self) -> set[str]:
         """Every listed file, relative to the store."""

@@ -23,7 +23,7 @@ class ImageInfo(NamedTuple):
     width: int  # of the upright original, like the boxes
     height: int
     path: Path  # where the file was when it was last extracted
-    content: str  # the first 32 digits of the file's SHA-256
+    digest: bytes  # the first half of the file's SHA-256
 
 
 class FeatureStore:
@@ -106,7 +106,7 @@ class FeatureStore:
         catalog = self._catalog()
         entry = catalog.entry(catalog.resolve(image))
         path = Path(entry.source.folder, entry.id.removeprefix(f"{entry.source.name}/"))
-        return ImageInfo(entry.id, entry.width, entry.height, path, entry.content.hex())
+        return ImageInfo(entry.id, entry.width, entry.height, path, entry.content)
 
     def failures(self) -> list[Failure]:
         """The inputs that give no features at present, with the reasons."""

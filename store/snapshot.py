@@ -13,7 +13,7 @@ from featshard.store.catalog import Catalog
 from featshard.store.errors import DamagedStoreError
 from featshard.store.locations import Locations
 from featshard.store.logs import read_log
-from featshard.store.manifest import Manifest, read_manifest, shard_file
+from featshard.store.manifest import INDEX, Manifest, Part, read_manifest, shard_file
 from featshard.store.records import Arrays, Batch, Record
 from featshard.store.shards import read_into, read_record
 
@@ -45,6 +45,10 @@ class Snapshot:
 
     def failures(self) -> list[Failure]:
         return msgspec.json.Decoder(Failure).decode_lines(read_log(self.root, self.manifest.failures))
+
+    def attachment(self, part: Part) -> Path:
+        read_log(self.root, (part,))  # checks it
+        return self.root / INDEX / part.name
 
     def locations(self, version_id: str) -> Locations:
         if version_id not in self._locations:

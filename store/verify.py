@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.errors import DamagedStoreError
+from featshard.store.logs import read_log
 from featshard.store.manifest import Shard, shard_file
 from featshard.store.shards import file_checksum
 from featshard.store.snapshot import Snapshot, on_latest
@@ -52,7 +53,8 @@ def repair(root: Path, on_progress: OnProgress = lambda done, total: None) -> Ve
 def _check(
     snapshot: Snapshot, on_progress: OnProgress, on_damage: Callable[[Snapshot, str, int, NDArray[Any]], None]
 ) -> VerifyReport:
-    snapshot.failures()  # reading a log checks it
+    for log in snapshot.manifest.logs():
+        read_log(snapshot.root, log)  # reading checks it
     sizes = [shard.size for series in snapshot.manifest.series.values() for shard in series.shards.values()]
     report = VerifyReport(len(snapshot.catalog), len(sizes), sum(sizes))
     done = 0

@@ -26,6 +26,10 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         return (rows, *self.shape[1:]) if self.is_variable else self.shape
 
 
+def scored_ids(ids: str, scores: str) -> tuple[Field, Field]:
+    return Field(ids, "int32", (VARIABLE,)), Field(scores, "float32", (VARIABLE,))
+
+
 class Version(msgspec.Struct, frozen=True, dict=True):
     group: str
     recipe: dict[str, Any]

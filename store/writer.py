@@ -80,19 +80,21 @@ class StoreWriter:
         self.at_opening = Snapshot(root, self.manifest)
         self._catalog = self.at_opening.catalog
         self._added: dict[str, int] = {}
-        self._declared: dict[str, Version] = {}
+        self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
         self._logs = LogWriter(root)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.root, self.manifest)
 
-    def declare(self, version: Version, *, beside_others: bool = False) -> None:
+    def declare(
+        self, version: Version, *, beside_others: bool = False, attachments: Mapping[str, bytes] | None = None
+    ) -> None:
         """Announce a version that shards will be published for. It is stored with the first of them.
         A second recipe for a group is refused, unless it is meant to stand `beside_others`."""
         current = self.manifest.current.get(version.group)
         if current and version.id not in self.manifest.series and not beside_others:
             raise _other_recipe(self.root, self.manifest.series[current].version, version)
-        self._declared[version.id] = version
+        self._declared[version.id] = version, attachments or {}
 
     def publish(
         self,
@@ -145,7 +147,7 @@ class StoreWriter:
     def _with_shards(self, manifest: Manifest, shards: Sequence[SealedShard]) -> Manifest:
         for sealed in shards:
             version_id, number = sealed.version_id, manifest.next_shard
-            series = manifest.series.get(version_id) or Series(self._declared[version_id])
+            series = manifest.series.get(version_id) or self._new_series(*self._declared[version_id])
             target = self.root / shard_file(version_id, number)
             if not target.parent.exists():
                 target.parent.mkdir(parents=True)
@@ -160,6 +162,11 @@ class StoreWriter:
             current.setdefault(series.version.group, version_id)
             manifest = replace(_with_series(manifest, version_id, series), next_shard=number + 1, current=current)
         return manifest
+
+    def _new_series(self, version: Version, attachments: Mapping[str, bytes]) -> Series:
+        return Series(
+            version, attachments={name: self._logs.append((), name, data)[0] for name, data in attachments.items()}
+        )
 
     def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
         sources = {source: index for index, source in enumerate(manifest.sources)}

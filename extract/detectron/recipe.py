@@ -79,7 +79,9 @@ def _require_detectron2() -> None:
 def _read_config(name: str) -> Any:
     from detectron2 import model_zoo
     from detectron2.config import get_cfg
+    from detectron2.utils.file_io import PathManager
 
+    PathManager.set_logging(False)  # its telemetry, which prints a traceback when it fails
     if not name.endswith((".yaml", ".yml")):
         raise WeightsError(f"detectron2:{name}: give a YAML file, or a model zoo name that ends in .yaml.")
     config = get_cfg()

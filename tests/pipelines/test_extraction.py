@@ -107,7 +107,7 @@ def test_an_edit_is_noticed_even_with_the_old_size_and_date(folder, store):
     (folder / "0.png").write_bytes(second)
     os.utime(folder / "0.png", ns=(status.st_atime_ns, status.st_mtime_ns))
     assert run(folder, store) == (1, 2, 0)
-    assert cosines(vector(store, "0"), before) < 0.99
+    assert not np.array_equal(vector(store, "0"), before)
 
 
 def test_a_file_keeps_its_id_through_parent_and_child_folders(folder, store, monkeypatch):

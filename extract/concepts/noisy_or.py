@@ -1,0 +1,31 @@
+"""An image has a word if at least one of its regions does."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from featshard.store.records import Arrays
+
+SMALLEST_EVIDENCE = 1e-30
+
+
+def instances(batch: Arrays, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A store's batch of regions or grids as (images, instances, channels), and which instances exist.
+    Square roots and a common length keep a few strong channels from deciding every word."""
+    features = torch.from_numpy(batch["features"]).to(device).flatten(1, -2).float()
+    count = batch["count"] if batch["features"].ndim == 3 else np.full(len(features), features.shape[1])
+    exists = torch.arange(features.shape[1], device=device) < torch.from_numpy(count).to(device)[:, None]
+    return functional.normalize(features.abs().sqrt_().copysign_(features), dim=2), exists
+
+
+def evidence(logits: Tensor, exists: Tensor) -> Tensor:
+    """-log(1 - P) for each image and word. A sum of logarithms, where the product of the
+    probabilities would round to 0 or 1."""
+    log_absent = exists[:, None].float() @ functional.logsigmoid(-logits.float())
+    return (-log_absent[:, 0]).clamp(min=SMALLEST_EVIDENCE)
+
+
+def cross_entropy(evidences: Tensor, present: Tensor) -> Tensor:
+    """For each image, summed over the words."""
+    return torch.where(present, -torch.log(-torch.expm1(-evidences)), evidences).sum(dim=1)

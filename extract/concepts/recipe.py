@@ -1,0 +1,69 @@
+"""A trained concept detector as a store or a run keeps it. Needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from safetensors import safe_open
+
+from featshard.extract.weights import ModelFile
+from featshard.store.locations import KEY
+from featshard.store.snapshot import Snapshot
+from featshard.store.versions import VARIABLE, Field, Version, scored_ids
+
+ATTACHMENT = "concept-detector"
+NOUN, ADJECTIVE = "noun", "adjective"
+PARTS_OF_SPEECH = "parts_of_speech"
+KEPT = 50
+NOUNS_KEPT = 10  # whatever else scores higher: captioners take the top nouns
+
+
+class Description(msgspec.Struct, frozen=True):
+    words: list[str]
+    parts_of_speech: list[str]
+    source: str  # the group whose rows or cells it looks at
+    inputs: dict[str, Version]  # that group, and the regions if it finds their attributes
+    finds_attributes: bool
+
+
+@dataclass(frozen=True)
+class ConceptRecipe:
+    file: ModelFile
+    description: Description
+
+    @classmethod
+    def read(cls, path: Path) -> "ConceptRecipe":
+        with safe_open(path, "np") as tensors:
+            return cls(ModelFile.at(path), msgspec.json.decode(tensors.metadata()["description"], type=Description))
+
+    @classmethod
+    def of_store(cls, snapshot: Snapshot, group: str = "concepts") -> "ConceptRecipe | None":
+        """None if the store has no concepts, or untrained ones."""
+        series = snapshot.manifest.series.get(snapshot.manifest.current.get(group, group))
+        if series is None or ATTACHMENT not in series.attachments:
+            return None
+        return cls.read(snapshot.attachment(series.attachments[ATTACHMENT]))
+
+    def learned_from(self) -> dict[bytes, int]:
+        """The content of each training image, and the one fold that did not see it."""
+        with safe_open(self.file.here(), "np") as tensors:
+            contents = np.frombuffer(tensors.get_tensor("learned_from").tobytes(), KEY)
+            return dict(zip(contents.tolist(), tensors.get_tensor("folds").tolist(), strict=True))
+
+    def version(self) -> Version:
+        words, parts_of_speech, source, inputs, finds_attributes = msgspec.structs.astuple(self.description)
+        recipe = {
+            "method": f"multiple-instance detector trained on {source}",
+            "sha256": self.file.sha256,
+            "kept": KEPT,
+            "inputs": {group: version.id for group, version in inputs.items()},
+        }
+        fields = [*scored_ids("words", "scores")]
+        names = {"words": words, PARTS_OF_SPEECH: parts_of_speech}
+        if finds_attributes:
+            recipe["attributes"] = "weakly supervised: each region's likeliest adjective"
+            fields += [*scored_ids("attributes", "attribute_scores"), Field("boxes", "float32", (VARIABLE, 4))]
+            names["attributes"] = words
+        keyed_by_boxes = any(version.keyed_by_boxes for version in inputs.values())
+        return Version("concepts", recipe, tuple(fields), names, keyed_by_boxes=keyed_by_boxes)
