@@ -13,9 +13,7 @@ from featshard.cli.options import device_option, json_option, store_argument
 @click.option(
     "--source",
     type=click.Choice(["regions", "grid"]),
-    default="regions",
-    show_default=True,
-    help="The features to learn from.",
+    help="The features to learn from.  [default: grid, if the store has it]",
 )
 @click.option(
     "--words",

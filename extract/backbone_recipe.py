@@ -1,11 +1,15 @@
 """Identifies a backbone and its preprocessing, without loading it."""
 
+import json
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from featshard.extract.images import DECODING
 from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelFile, ModelSource, WeightsError
+from featshard.store.files import write_atomically
 
 SQUARE_SIDE = 448
 SQUARE_RESIZE = f"{SQUARE_SIDE}x{SQUARE_SIDE}, Pillow bicubic"
@@ -22,6 +26,7 @@ class BackboneRecipe:
     std: tuple[float, ...]
     channels: int
     origin: str
+    name: str
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -55,7 +60,9 @@ def backbone_recipe(name: str, local: Path | None) -> BackboneRecipe:
     try:
         mean, std = (tuple(config.get("pretrained_cfg", config)[key]) for key in ("mean", "std"))
         arguments = config.get("model_args", {})
-        return BackboneRecipe(config["architecture"], arguments, weights, mean, std, config["num_features"], origin)
+        return BackboneRecipe(
+            config["architecture"], arguments, weights, mean, std, config["num_features"], origin, name
+        )
     except KeyError as error:
         raise WeightsError(f"{origin} is not a timm model: its config.json has no {error}.") from None
 
@@ -67,14 +74,24 @@ def _default_repository(name: str) -> str:
 
 
 def _timm_config(name: str) -> dict[str, Any]:
-    """What the Hub's config.json would say, from timm's own registry."""
+    """What the Hub's config.json would say, from timm's own registry. Importing timm takes seconds, so
+    the answer is kept for the next run."""
+    from huggingface_hub import cached_assets_path
+
+    kept = cached_assets_path("featshard", f"timm-{version('timm')}") / f"{quote(name, safe='')}.json"
+    if not kept.exists():
+        write_atomically(kept, json.dumps(_ask_timm(name)).encode())
+    return ModelFile.at(kept).json()
+
+
+def _ask_timm(name: str) -> dict[str, Any]:
     import timm
     import torch
 
     try:
         with torch.device("meta"):
             model: Any = timm.create_model(name)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise WeightsError(f"--backbone {name}: {error} Give a timm name, such as resnet50.a1_in1k.") from None
     config = model.pretrained_cfg
     return {"architecture": config["architecture"], "num_features": model.num_features, "pretrained_cfg": config}

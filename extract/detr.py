@@ -14,8 +14,9 @@ from transformers.utils import logging
 from featshard.extract.checkpoints import report_misfit
 from featshard.extract.detection import Photo
 from featshard.extract.detr_recipe import DetrRecipe
-from featshard.extract.detr_regions import covering_tiles, distinct_detections, pool_boxes
+from featshard.extract.detr_regions import covering_tiles, distinct_detections
 from featshard.extract.fused import FastLinear
+from featshard.extract.grid_pooling import pool_boxes
 from featshard.extract.regions import Regions
 from featshard.extract.resnet import FastResNet, has_resnet_layout
 from featshard.extract.runtime import Runtime
@@ -31,6 +32,7 @@ class Detr:
     def __init__(self, recipe: DetrRecipe, runtime: Runtime) -> None:
         self._recipe, self._runtime = recipe, runtime
         self._model = _load(recipe)
+        self._is_class = torch.tensor([name != "N/A" for name in recipe.labels[:-1]])  # COCO's ids have gaps
         core = self._model.model
         self._backbone = FastResNet(core.backbone.model, recipe.mean, recipe.std, runtime)
         self._project = FastLinear(core.input_projection.weight.flatten(1), core.input_projection.bias, runtime)
@@ -71,6 +73,7 @@ class Detr:
         return self._model.class_labels_classifier(states).softmax(dim=-1)[..., :-1], boxes.clamp(0, 1)
 
     def _regions(self, size: tuple[int, int], grid: Tensor, probabilities: Tensor, boxes: Tensor) -> Regions:
+        probabilities = probabilities * self._is_class
         scores, labels = probabilities.max(dim=1)
         kept = distinct_detections(boxes, scores, labels, self._recipe.selection)
         tiles = covering_tiles(boxes[kept], self._recipe.selection)

@@ -28,18 +28,3 @@ def covering_tiles(detections: Tensor, rules: DetrSelection) -> Tensor:
         order = overlap.argsort(stable=True)
         chosen.append(tiles[order[overlap[order] <= rules.any_label_iou]])
     return torch.cat(chosen)[: rules.count - len(detections)]
-
-
-def pool_boxes(grid: Tensor, boxes: Tensor) -> Tensor:
-    """The mean of a (rows, columns, channels) grid over each box of the unit square, every cell
-    weighted by the area it shares with the box."""
-    rows, columns, _ = grid.shape
-    down = _shares_of_cells(boxes[:, 1], boxes[:, 3], rows)
-    across = _shares_of_cells(boxes[:, 0], boxes[:, 2], columns)
-    return (down[:, :, None] * across[:, None, :]).flatten(1) @ grid.flatten(0, 1)
-
-
-def _shares_of_cells(starts: Tensor, ends: Tensor, cells: int) -> Tensor:
-    edges = torch.linspace(0, 1, cells + 1, device=starts.device)
-    lengths = edges.clamp(starts[:, None], ends[:, None]).diff(dim=1)
-    return lengths / lengths.sum(dim=1, keepdim=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from featshard.store.errors import FeatshardError
 
@@ -38,6 +38,15 @@ if Image.MAX_IMAGE_PIXELS is not None:
 warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|JpegImagePlugin)")  # about odd metadata
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
+_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _one_large_image = threading.Lock()
 
 
@@ -87,8 +96,8 @@ def decoded(data: bytes) -> Iterator[Image.Image]:
         raise ImageError(f"too large: {image.width}×{image.height}, and the limit is {MAX_PIXELS:,} pixels")
     with _one_large_image if pixels > LARGE_PIXELS else nullcontext():
         with _as_image_error():
-            ImageOps.exif_transpose(image, in_place=True)
-            rgb = _to_rgb(image)
+            image.load()  # which turns a TIFF upright, and removes its orientation
+            rgb = _upright(_to_rgb(image), _orientation(image))
         try:
             yield rgb
         finally:
@@ -106,6 +115,18 @@ def _as_image_error() -> Iterator[None]:
         raise ImageError(f"too large: the limit is {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise every kind of exception on damaged files
         raise ImageError(f"truncated or damaged: {str(error).strip() or type(error).__name__}") from error
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # viewers show a picture whose metadata is damaged
+        return None
+
+
+def _upright(image: Image.Image, orientation: object) -> Image.Image:
+    """Not `exif_transpose`, which also rewrites the metadata and fails on any odd tag."""
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -11,8 +11,8 @@ from featshard.extract.detr_recipe import detr_recipe
 from featshard.extract.frcnn.recipe import REPOSITORY as FRCNN_REPOSITORY
 from featshard.extract.frcnn.recipe import frcnn_recipe
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
-from featshard.store.errors import FeatshardError
-from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version, scored_ids
+from featshard.store.errors import ConflictError, FeatshardError
+from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version, describe_differences, scored_ids
 
 DETECTOR_GROUPS = frozenset({"regions", "concepts"})
 BACKBONE_GROUPS = frozenset({"grid", "global"})
@@ -51,6 +51,9 @@ def make_recipe(settings: ModelSettings, concepts: ConceptRecipe | None = None) 
     if concepts and "concepts" in settings.features:
         features = {*settings.features, *concepts.description.inputs} - {"concepts"}
         recipe = make_recipe(replace(settings, features=tuple(features)))
+        for group, theirs in concepts.description.inputs.items():
+            if lines := describe_differences(theirs.recipe, recipe.versions[group].recipe, "there", "now"):
+                raise ConflictError(f"The store's concept detector was trained on {group} of another recipe:{lines}")
         return replace(recipe, versions=recipe.versions | {"concepts": concepts.version()}, concepts=concepts)
     if settings.preset not in PRESETS:
         raise FeatshardError(f"There is no preset {settings.preset!r}; choose from {', '.join(PRESETS)}.")
@@ -118,6 +121,8 @@ def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
 
 def _backbone_versions(backbone: BackboneRecipe) -> dict[str, Version]:
     recipe, models = {"backbone": backbone.settings()}, {"backbone": backbone.origin}
+    if not backbone.weights.repository:
+        models["timm name"] = backbone.name
     grid = Field("features", "float16", (GRID_SIDE, GRID_SIDE, backbone.channels), sparse=True)
     mean = Field("features", "float16", (backbone.channels,))
     return {

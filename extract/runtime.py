@@ -1,5 +1,6 @@
 """The device and number format that the models run in."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,6 +68,21 @@ class Runtime:
         finally:
             torch.set_num_threads(before[0])
             convolutions.fp32_precision = before[1]
+
+
+class DeviceMemoryError(FeatshardError):
+    pass
+
+
+@contextmanager
+def memory_checked() -> Iterator[None]:
+    """CUDA, cuBLAS and cuDNN each have their own way to say that memory has run out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)):
+            raise DeviceMemoryError("The GPU has too little free memory. Free some, or use --device cpu.") from None
+        raise
 
 
 def _cpu_has_onednn() -> bool:

@@ -47,7 +47,7 @@ def train_concepts(
     captions: PathLike,
     *,
     splits: PathLike | None = None,
-    source: Literal["regions", "grid"] = "regions",
+    source: Literal["regions", "grid"] | None = None,
     words: int = MOST_WORDS,
     allow_unmatched: bool = False,
     device: Device = "auto",
@@ -56,11 +56,12 @@ def train_concepts(
     """Train a detector of caption words on the training split, calibrate it on the validation split,
     and make its output for every image the store's current concepts. Earlier versions stay."""
     started, reporter = time.monotonic(), reporter or Reporter()
-    if source not in ("regions", "grid") or not 1 <= words <= MOST_WORDS:
+    if source not in ("regions", "grid", None) or not 1 <= words <= MOST_WORDS:
         raise FeatshardError(f"Concepts are trained on regions or grid, for 1 to {MOST_WORDS:,} words.")
     runtime = Runtime.choose(device, "auto")
     with open_writer(user_path(store)) as writer:
         features = FeatureStore(writer.snapshot())
+        source = source or ("grid" if "grid" in features.groups() else "regions")
         dataset = load_dataset(captions, splits, features.ids(source), allow_unmatched=allow_unmatched)
         for note in dataset.notes():
             reporter.message(note)

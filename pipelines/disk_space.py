@@ -12,7 +12,7 @@ from featshard.store.manifest import Manifest
 from featshard.store.versions import Version
 
 USUAL_REGIONS = 36
-ENOUGH_TO_MEASURE = 16  # records; in fewer, a shard's fixed cost hides their size
+ENOUGH_TO_MEASURE = 8  # records
 
 
 def expected_bytes(manifest: Manifest, versions: Mapping[str, Version], records: Mapping[str, int]) -> tuple[int, int]:
@@ -37,9 +37,9 @@ def _record_bytes(manifest: Manifest, version: Version) -> tuple[int, int]:
     if most > mmap.PAGESIZE // 2:  # LMDB gives large values whole pages
         most += mmap.PAGESIZE - most % mmap.PAGESIZE
     series = manifest.series.get(version.id)
-    shards = [shard for shard in series.shards.values() if shard.records >= ENOUGH_TO_MEASURE] if series else []
-    if shards:
-        mean = sum(shard.size for shard in shards) // sum(shard.records for shard in shards)
-        return mean, mean
+    shards = list(series.shards.values()) if series else []
+    if (records := sum(shard.records for shard in shards)) >= ENOUGH_TO_MEASURE:
+        mean = sum(shard.size for shard in shards) // records
+        return min(mean, most), mean  # small shards have a fixed cost that larger ones will spread
     masks = sum(math.prod(field.shape) // 8 for field in version.fields if field.sparse)
     return masks or most, most

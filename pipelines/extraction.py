@@ -12,9 +12,9 @@ from typing import Any
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.images import is_image_file
 from featshard.extract.recipe import Recipe, make_recipe
-from featshard.extract.settings import DEVICES, GROUPS, PRECISIONS, Device, ModelSettings, Precision, Selection
+from featshard.extract.settings import GROUPS, Device, ModelSettings, Precision, Selection
 from featshard.pipelines import disk_space
-from featshard.pipelines.executor import open_pool
+from featshard.pipelines.executor import check_placement, open_pool
 from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
 from featshard.pipelines.paths import PathLike, user_path
@@ -31,6 +31,7 @@ from featshard.store.writer import StoreWriter, open_writer
 
 SAMPLES_PER_SOURCE = 3
 PUBLISH_SECONDS = 30
+RAY_FROM_IMAGES = 512  # below this, starting Ray is a large part of the job
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def extract(
     started = time.monotonic()
     paths = [user_path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     check_sources(paths, name)
-    _check_options(device, precision, workers, address)
+    check_placement(device, precision, workers, address)
     files = list(scan(paths, name))
     if not any(file.named or is_image_file(file.path) for file in files):
         raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
@@ -88,7 +89,8 @@ def extract(
     )
     given_boxes = None if boxes is None else GivenBoxes(boxes)
     root = user_path(store)
-    recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if (root / MANIFEST).exists() else None)
+    may_be_trained = "concepts" in settings.features and (root / MANIFEST).exists()
+    recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if may_be_trained else None)
     with open_writer(root, create=True) as writer:
         for version in recipe.versions.values():
             writer.declare(version)
@@ -142,10 +144,11 @@ class _Extraction:
         self.publish()
         # A job that died without cleaning up may have met an image that kills whoever decodes it.
         risky = bool(self._killers) or self._writer.last_writer_was_killed
+        worth_ray = risky or self.remaining() >= RAY_FROM_IMAGES
         placement: dict[str, Any] = {"device": job.device, "workers": workers, "address": address}
         before, total = self._plan.settled, self._plan.total
-        with open_pool(job, self._reporter, items=self.remaining(), expect_crashes=risky, **placement) as pool:
-            Scheduler(pool, self, self._writer.scratch).run(
+        with open_pool(job, self._reporter, items=self.remaining(), worth_ray=worth_ray, **placement) as pool:
+            Scheduler(pool, self, self._writer.scratch, self._reporter).run(
                 lambda in_hand: self._reporter.progress(
                     "Extracting", self._plan.settled + in_hand - before, total - before
                 )
@@ -173,11 +176,8 @@ class _Extraction:
         self.publish(output.shards)
         self._check_room()
 
-    def note_death(self, cause: str) -> None:
-        self._reporter.message(f"A worker was lost: {cause}.")
-
-    def record_killer(self, item: WorkItem, cause: str) -> None:
-        self._plan.fail(item, f"it kills the worker that processes it: {cause}", killed_worker=True)
+    def record_killer(self, item: WorkItem, reason: str) -> None:
+        self._plan.fail(item, reason, killed_worker=True)
         self.publish()
 
     def _read_more(self) -> bool:
@@ -195,14 +195,6 @@ class _Extraction:
             if not self._read_more():  # unread files may turn out to be copies, which need no room
                 self.publish()
                 raise disk_space.no_room(self._writer.root, least)
-
-
-def _check_options(device: str, precision: str, workers: int | None, address: str | None) -> None:
-    for option, value, choices in (("device", device, DEVICES), ("precision", precision, PRECISIONS)):
-        if value not in choices:
-            raise FeatshardError(f"{option} is {value!r}; choose from {', '.join(choices)}.")
-    if workers is not None and workers < (1 if address else 0):
-        raise FeatshardError("--workers must be at least 1, or 0 to stay in this process without --address.")
 
 
 def _with_boxes(inputs: Sequence[Input], given: GivenBoxes) -> list[Input]:

@@ -80,7 +80,9 @@ class GivenBoxes:
             raise FeatshardError(f"{self._origin}: {name!r} has {len(boxes):,} boxes, and the limit is {MOST_BOXES:,}.")
         if not (is_valid := np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1)).all():
             box = boxes[~is_valid][0].tolist()
-            raise FeatshardError(f"{self._origin}: {name!r} has the box {box}. Give corners, not a width and height.")
+            raise FeatshardError(
+                f"{self._origin}: {name!r} has the box {box}. Give finite corners, not a width and height."
+            )
         return boxes
 
 

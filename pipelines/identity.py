@@ -23,12 +23,7 @@ class Input(NamedTuple):
 
     @property
     def is_unchanged(self) -> bool:
-        stored = self.stored
-        return (
-            not self.file.error
-            and stored is not None
-            and (stored.source, stored.stamp) == (self.file.source, self.file.stamp)
-        )
+        return not self.file.error and self.stored is not None and self.stored.stamp == self.file.stamp
 
 
 def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -> list[Input]:
@@ -41,18 +36,13 @@ def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -
             continue
         inputs.append(each)
         rival, stored = first_with_id.setdefault(each.id, each), each.stored
-        if rival is not each:
-            if _differ(_content(each.file), _content(rival.file)):
-                raise ConflictError(
-                    f"{printable(rival.file.path)} and {printable(each.file.path)} are different images that would "
-                    f"both get the id {each.id}. Extract their common parent folder, or each with its own --name."
-                )
-        elif (
-            not replace
-            and stored
-            and stored.source != each.file.source
-            and _differ(_content(each.file), stored.content)
-        ):
+        if rival is not each and _differ(_content(each.file), _content(rival.file)):
+            raise ConflictError(
+                f"{printable(rival.file.path)} and {printable(each.file.path)} are different images that would "
+                f"both get the id {each.id}. Extract their common parent folder, or each with its own --name."
+            )
+        is_suspect = stored and stored.source != each.file.source and not (replace or each.is_unchanged)
+        if stored and is_suspect and _differ(_content(each.file), stored.content):
             clashes.append((each.id, stored.source.folder, each.file.source.folder))
     if clashes:
         image_id, theirs, ours = clashes[0]
@@ -77,8 +67,9 @@ def _with_ids(files: Iterable[FoundFile], snapshot: Snapshot) -> Iterator[Input]
         return sources_at.get(folder, []) + (sources_above(parent) if parent != folder else [])
 
     for file in files:
-        path = printable(file.path)
-        for source in sources_above(os.path.dirname(path)):
+        folder, name = os.path.split(printable(file.path))
+        folders = (folder, *map(printable, file.other_folders))
+        for source, path in ((each, f"{at}/{name}") for at in folders for each in sources_above(at)):
             stored = _entry(catalog, id_under(source, path))
             if stored and stored.source == source:
                 yield Input(stored.id, file._replace(source=source), stored)

@@ -6,10 +6,9 @@ from PIL import Image
 
 from featshard.extract.concepts.recipe import PARTS_OF_SPEECH
 from featshard.extract.drawing import Box, draw_boxes
-from featshard.extract.images import ImageError, decoded, read_image_file
+from featshard.pipelines.originals import original_photo
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
-from featshard.store.catalog import content_digest
 from featshard.store.diff import MATCHING_IOU, box_iou
 from featshard.store.records import Arrays
 from featshard.store.versions import UNLABELLED
@@ -34,16 +33,10 @@ def show(
         info = features.image(image)
         concepts = _concepts(features, info.id)
         boxes, footer = _boxes(features, info.id, concepts, labels), _footer(features, concepts)
-    path = user_path(original or info.path)
-    try:
-        data = read_image_file(path)
-        if content_digest(data) != info.digest:
-            raise ImageError("not the file that these features were made from")
-        with decoded(data) as photo:
-            picture = draw_boxes(photo, boxes, footer)
-    except ImageError as error:
-        raise FeatshardError(f"{path}: {error}. Give the original of {info.id} with --original.") from error
-    _save(picture, user_path(output), path)
+    info = info._replace(path=user_path(original or info.path))
+    with original_photo(info, "Give the image's file with --original.") as photo:
+        picture = draw_boxes(photo, boxes, footer)
+    _save(picture, user_path(output), info.path)
 
 
 def _concepts(store: FeatureStore, image: str) -> Arrays:

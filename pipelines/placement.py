@@ -15,6 +15,11 @@ class Placement(NamedTuple):
     cpus: float
     gpus: float
 
+    def describe(self) -> str:
+        return f"Ray workers: {self.workers}, each with {self.cpus:g} CPU" + (
+            f" and {self.gpus:g} GPU." if self.gpus else "."
+        )
+
 
 def place_workers(nodes: Sequence[Mapping[str, float]], device: Device, workers: int | None) -> Placement:
     """One worker for each GPU, or for a few cores as far as memory allows. `nodes` are Ray's resources."""

@@ -165,10 +165,13 @@ class Plan:
 
     def _enter(self, each: Input, subject: Subject, size: Size) -> None:
         content, digest = subject
-        if each.boxes is None and each.stored:  # a job without boxes must not cut the image off from its regions
-            digest = each.stored.boxes_digest
-        entry = ImageEntry(each.id, each.file.source, content, each.file.stamp, *size, digest)
-        if entry != each.stored:
+        stored, source = each.stored, each.file.source
+        if stored and each.boxes is None:  # a job without boxes must not cut the image off from its regions
+            digest = stored.boxes_digest
+        if stored and stored.source != source and stored.content == content and stored.source.path_of(each.id).exists():
+            source = stored.source  # only a move hands the id over; a copy may later be edited
+        entry = ImageEntry(each.id, source, content, each.file.stamp, *size, digest)
+        if entry != stored:
             self._new_entries.append(entry)
 
 
@@ -193,4 +196,5 @@ def _content_or_reason(each: Input) -> bytes | str:
 
 
 def _failure(each: Input, reason: str, killed_worker: bool = False) -> Failure:
-    return Failure(each.id, printable(each.file.path), reason, killed_worker)
+    kept = " (its earlier features are kept)" if each.stored else ""
+    return Failure(each.id, printable(each.file.path), reason + kept, killed_worker)

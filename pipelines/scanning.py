@@ -19,6 +19,7 @@ class FoundFile(NamedTuple):
     path: str
     source: Source
     stamp: int
+    other_folders: tuple[str, ...] = ()  # the same folder, through or past symbolic links
     named: bool = False  # given as a source itself, so it is never passed over
     error: str | None = None  # why it will fail, if that is known without reading it
 
@@ -55,17 +56,17 @@ def scan(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
         own_name = os.path.basename(os.path.abspath(folder)) or "root"
         source = Source(name or printable(own_name), printable(real_folder))
         if given.is_dir():
-            files = _walk(real_folder, source, ancestors=frozenset())
+            files = _walk(real_folder, os.path.abspath(folder), source, ancestors=frozenset())
         else:
             path = os.path.join(real_folder, given.name)
-            files = iter([FoundFile(path, source, _stamp(path), named=True)])
+            files = iter([FoundFile(path, source, _stamp(path), (os.path.abspath(folder),), named=True)])
         for file in files:
             if file.path not in seen:
                 seen.add(file.path)
                 yield file
 
 
-def _walk(folder: str, source: Source, ancestors: frozenset[str]) -> Iterator[FoundFile]:
+def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str]) -> Iterator[FoundFile]:
     real_folder = os.path.realpath(folder)
     if real_folder in ancestors:  # a link that loops
         return
@@ -77,13 +78,14 @@ def _walk(folder: str, source: Source, ancestors: frozenset[str]) -> Iterator[Fo
         return
     if MANIFEST in entries and LOCK in entries:  # a store
         return
+    other_folders = tuple(each for each in (real_folder, as_given) if each != folder)
     for name, entry in sorted(entries.items()):
         is_link = entry.is_symlink()
         if os.path.isdir(entry) if is_link else entry.is_dir():
             if name not in SYSTEM_FOLDERS:
-                yield from _walk(entry.path, source, ancestors | {real_folder})
+                yield from _walk(entry.path, os.path.join(as_given, name), source, ancestors | {real_folder})
         elif is_link or entry.is_file():
-            yield FoundFile(entry.path, source, _stamp(entry.path))
+            yield FoundFile(entry.path, source, _stamp(os.path.join(real_folder, name)), other_folders)
 
 
 def _stamp(path: str) -> int:
@@ -92,4 +94,6 @@ def _stamp(path: str) -> int:
         status = os.stat(path)
     except OSError:
         return 0  # reading it will give the reason
-    return xxh3_64_intdigest(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return xxh3_64_intdigest(
+        b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    )

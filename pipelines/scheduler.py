@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol
 
+from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.tasks import Died, Item, Pool, Task
 from featshard.store.errors import FeatshardError
 
@@ -33,9 +34,7 @@ class Ledger(Protocol[Item]):
 
     def record(self, items: list[Item], output: Any) -> None: ...
 
-    def note_death(self, cause: str) -> None: ...
-
-    def record_killer(self, item: Item, cause: str) -> None: ...
+    def record_killer(self, item: Item, reason: str) -> None: ...
 
 
 class _Suspect(NamedTuple):
@@ -56,8 +55,8 @@ class Scheduler(Generic[Item]):
     """The items that a dead worker had in hand are tried again one at a time. One that kills workers
     when it is alone with them is given up."""
 
-    def __init__(self, pool: Pool, ledger: Ledger[Item], scratch: Path) -> None:
-        self._pool, self._ledger, self._scratch = pool, ledger, scratch
+    def __init__(self, pool: Pool, ledger: Ledger[Item], scratch: Path, reporter: Reporter) -> None:
+        self._pool, self._ledger, self._scratch, self._reporter = pool, ledger, scratch, reporter
         self._fresh = ledger.items()
         self._queue: deque[Item] = deque()
         self._suspects: deque[_Suspect] = deque()
@@ -120,7 +119,7 @@ class Scheduler(Generic[Item]):
             self._deaths_in_a_row += 1
         if self._deaths_in_a_row > MOST_DEATHS_IN_A_ROW * self._pool.size:
             raise FeatshardError(f"Workers keep dying, whatever they are given. The last one: {cause}")
-        self._ledger.note_death(cause)
+        self._reporter.message(f"A worker was lost: {cause}.")
         if suspect is None:
             in_hand = task.indexes_in_hand()
             self._suspects.extend(_Suspect(task.items[index], 0) for index in sorted(in_hand))
@@ -128,4 +127,4 @@ class Scheduler(Generic[Item]):
         elif suspect.deaths + 1 < DEATHS_ALONE:
             self._suspects.append(suspect._replace(deaths=suspect.deaths + 1))
         else:
-            self._ledger.record_killer(suspect.item, cause)
+            self._ledger.record_killer(suspect.item, f"it kills the worker that processes it: {cause}")

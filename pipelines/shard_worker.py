@@ -12,7 +12,7 @@ import torch
 from featshard.extract.detection import Photo
 from featshard.extract.extractor import Extractor, Prepared
 from featshard.extract.images import ImageError, decoded, read_image_file
-from featshard.extract.runtime import Runtime
+from featshard.extract.runtime import DeviceMemoryError, Runtime, memory_checked
 from featshard.pipelines.planning import Size, WorkItem
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.tasks import Finished, Task
@@ -83,7 +83,7 @@ class ShardWorker:
         return ShardWriter(self._job.scratch, recipe.versions[group], device=runtime.device.type, precision=precision)
 
     def _loaded(self) -> Extractor:
-        with self._loading:
+        with self._loading, memory_checked():
             self._extractor = self._extractor or Extractor(self._job.recipe, self._runtime)
             return self._extractor
 
@@ -112,22 +112,20 @@ class ShardWorker:
             for position, prepared in batch
         ]
 
-    def _features(self, batch: list[Prepared]) -> list[dict[str, Arrays] | str]:
+    def _features(self, batch: list[Prepared]) -> list[dict[str, Arrays]]:
         """Halves the batch, for good, whenever the GPU runs out of memory."""
-        features: list[dict[str, Arrays] | str] = []
+        features: list[dict[str, Arrays]] = []
         while part := batch[len(features) : len(features) + self._batch_size]:
             try:
-                features += self._loaded()(part)
-            except torch.OutOfMemoryError:
+                with memory_checked():
+                    features += self._loaded()(part)
+            except DeviceMemoryError:
                 if len(part) == 1:
-                    features.append("the GPU has too little free memory for it")
-                else:
-                    self._batch_size = len(part) // 2
+                    raise
+                self._batch_size = len(part) // 2
         return features
 
-    def _encode(self, position: int, item: WorkItem, size: Size, features: dict[str, Arrays] | str) -> _Computed:
-        if isinstance(features, str):
-            return _Computed(position, features, {})
+    def _encode(self, position: int, item: WorkItem, size: Size, features: dict[str, Arrays]) -> _Computed:
         if not all(_is_finite(array) for group in item.groups for array in features[group].values()):
             return _Computed(
                 position, f"its features overflow in {self._runtime.precision}, or the weights are bad", {}

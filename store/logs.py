@@ -7,7 +7,8 @@ from pathlib import Path
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError
-from featshard.store.manifest import INDEX, Log, Part, sync
+from featshard.store.files import sync
+from featshard.store.manifest import INDEX, Log, Part
 
 MOST_PARTS = 32
 

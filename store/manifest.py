@@ -1,11 +1,11 @@
 """The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
+from featshard.store.files import sync
 from featshard.store.versions import Version
 
 FORMAT = 1
@@ -47,6 +47,9 @@ class Source(msgspec.Struct, frozen=True):
 
     name: str
     folder: str
+
+    def path_of(self, image_id: str) -> Path:
+        return Path(self.folder, image_id.removeprefix(f"{self.name}/"))
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -110,12 +113,3 @@ def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:
     sync(draft)
     draft.replace(root / MANIFEST)
     sync(root)
-
-
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -105,11 +105,11 @@ class FeatureStore:
     def image(self, image: ImageName) -> ImageInfo:
         catalog = self._catalog()
         entry = catalog.entry(catalog.resolve(image))
-        path = Path(entry.source.folder, entry.id.removeprefix(f"{entry.source.name}/"))
+        path = entry.source.path_of(entry.id)
         return ImageInfo(entry.id, entry.width, entry.height, path, entry.content)
 
     def failures(self) -> list[Failure]:
-        """The inputs that give no features at present, with the reasons."""
+        """The inputs that failed when they were last tried, with the reasons."""
         return on_latest(self.path, Snapshot.failures)
 
     def get(self, image: ImageName, group: str) -> Arrays:
@@ -159,5 +159,7 @@ def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[
         image_id = catalog.id(positions[index])
         places[index] = locations.find(files.catalog.keys(version, [files.catalog.resolve(image_id)]))[0]
         if places[index] < 0:
+            if files.manifest.current[version.group] != version_id:
+                raise NotFoundError(f"{image_id} has no record in {version_id}, an earlier version of {version.group}.")
             raise NotFoundError(f"{image_id} has no {version.group} in this store. `featshard extract` adds it.")
     return locations.entries[places]

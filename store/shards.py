@@ -21,8 +21,9 @@ from xxhash import xxh3_64
 
 from featshard.store import records
 from featshard.store.errors import DamagedStoreError, FeatshardError
+from featshard.store.files import sync
 from featshard.store.locations import LOCATION
-from featshard.store.manifest import FORMAT, Shard, sync
+from featshard.store.manifest import FORMAT, Shard
 from featshard.store.records import Record
 from featshard.store.versions import Version
 

@@ -62,6 +62,13 @@ def recipe_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> l
     return [(key, ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)]
 
 
+def describe_differences(first: Mapping[str, Any], second: Mapping[str, Any], there: str, here: str) -> str:
+    """A line for each setting that differs, to follow a message's first."""
+    return "".join(
+        f"\n  {name}: {ours} {there}, {theirs} {here}" for name, ours, theirs in recipe_differences(first, second)
+    )
+
+
 def recipe_settings(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A nested recipe as (dotted name, value) pairs."""
     for key, value in recipe.items():

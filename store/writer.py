@@ -1,6 +1,5 @@
 """The one process that may change a store. Every change ends in one atomic replacement of the manifest."""
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -13,7 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from featshard.store.catalog import IMAGE, ImageEntry, encode_ids, image_row
-from featshard.store.errors import ConflictError, FeatshardError, StoreBusyError
+from featshard.store.errors import ConflictError, FeatshardError
+from featshard.store.files import sync
+from featshard.store.locks import exclusively
 from featshard.store.logs import LogWriter
 from featshard.store.manifest import (
     INDEX,
@@ -23,12 +24,11 @@ from featshard.store.manifest import (
     Series,
     read_manifest,
     shard_file,
-    sync,
     write_manifest,
 )
 from featshard.store.shards import SealedShard
 from featshard.store.snapshot import Failure, Snapshot
-from featshard.store.versions import Version, recipe_differences
+from featshard.store.versions import Version, describe_differences
 
 LOCK = "writer.lock"
 SCRATCH = "scratch"
@@ -36,17 +36,13 @@ SCRATCH = "scratch"
 
 @contextmanager
 def open_writer(root: Path, *, create: bool = False) -> Iterator["StoreWriter"]:
-    """Lock the store for writing. The system frees the lock when the process ends, however it ends."""
+    """Lock the store for writing."""
     root = root.absolute()
     if create and not (root / MANIFEST).exists():
         _make_folder(root)
     else:
         read_manifest(root)
-    with (root / LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StoreBusyError(f"Another job is writing to {root}. Try again when it has ended.") from None
+    with exclusively(root / LOCK, f"Another job is writing to {root}."):
         was_killed = any((root / SCRATCH).glob("*"))
         shutil.rmtree(root / SCRATCH, ignore_errors=True)
         # Its own name, so that a worker left over from a killed job cannot write into it.
@@ -58,7 +54,6 @@ def open_writer(root: Path, *, create: bool = False) -> Iterator["StoreWriter"]:
             yield StoreWriter(root, scratch, last_writer_was_killed=was_killed)
         finally:
             shutil.rmtree(root / SCRATCH, ignore_errors=True)
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
 
 
 def _make_folder(root: Path) -> None:
@@ -200,14 +195,9 @@ def _lines(failures: Iterable[Failure]) -> bytes:
 
 
 def _other_recipe(root: Path, stored: Version, wanted: Version) -> ConflictError:
-    differences = recipe_differences(stored.models, wanted.models) + recipe_differences(stored.recipe, wanted.recipe)
-    lines = [f"  {setting}: {theirs} in the store, {ours} now" for setting, theirs, ours in differences]
+    theirs, ours = ({"weights": each.models, **each.recipe} for each in (stored, wanted))
     return ConflictError(
-        "\n".join(
-            [
-                f"The {stored.group} in {root} were made by another recipe:",
-                *lines,
-                "Use the store's settings (`featshard info` shows them), or write to a new store.",
-            ]
-        )
+        f"The {stored.group} in {root} were made by another recipe:"
+        f"{describe_differences(theirs, ours, 'in the store', 'now')}\n"
+        "Use the store's settings (`featshard info` shows them), or write to a new store."
     )

@@ -1,5 +1,6 @@
 """Applies a trained detector to stored, or freshly made, features."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 from featshard.extract.concepts.calibration import calibrate
 from featshard.extract.concepts.noisy_or import evidence, instances
 from featshard.extract.concepts.recipe import ADJECTIVE, KEPT, NOUN, NOUNS_KEPT, ConceptRecipe, Description
-from featshard.extract.detr_regions import pool_boxes
+from featshard.extract.grid_pooling import in_unit_square, pool_boxes
 from featshard.store.records import Arrays
 
 CPU = torch.device("cpu")
@@ -62,13 +63,11 @@ class ConceptDetector:
         batch = {"features": source["features"][None], "count": np.array([len(source["features"])])}
         features, exists = instances(batch, CPU)
         logits = functional.linear(features, self._weight[head], self._bias[head])
-        return calibrate(evidence(logits, exists).log(), self._calibration[head])[0], logits[0]
+        return calibrate(evidence(logits, exists), self._calibration[head])[0], logits[0]
 
     def _attributes(self, logits: Tensor, inputs: Mapping[str, Arrays], size: tuple[int, int]) -> Arrays:
         boxes, chances = inputs["regions"]["boxes"], logits[:, self._adjectives].sigmoid()
         if self._description.source == "grid":
-            corners = (torch.tensor(boxes) / torch.tensor(size * 2)).clamp(0, 1 - 1e-3)
-            corners[:, 2:] = corners[:, 2:].maximum(corners[:, :2] + 1e-3)  # a given box may have no area
-            chances = pool_boxes(chances.unflatten(0, inputs["grid"]["features"].shape[:2]), corners)
+            chances = pool_boxes(chances.unflatten(0, (math.isqrt(len(chances)), -1)), in_unit_square(boxes, size))
         scores, best = chances.max(dim=1)
         return {"attributes": self._adjectives[best].int().numpy(), "attribute_scores": scores.numpy(), "boxes": boxes}

@@ -1,6 +1,5 @@
 """An image has a word if at least one of its regions does."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,9 +12,11 @@ SMALLEST_EVIDENCE = 1e-30
 def instances(batch: Arrays, device: torch.device) -> tuple[Tensor, Tensor]:
     """A store's batch of regions or grids as (images, instances, channels), and which instances exist.
     Square roots and a common length keep a few strong channels from deciding every word."""
-    features = torch.from_numpy(batch["features"]).to(device).flatten(1, -2).float()
-    count = batch["count"] if batch["features"].ndim == 3 else np.full(len(features), features.shape[1])
-    exists = torch.arange(features.shape[1], device=device) < torch.from_numpy(count).to(device)[:, None]
+    features, counts = torch.from_numpy(batch["features"]).to(device), torch.from_numpy(batch["count"]).to(device)
+    if features.dim() == 4:  # blocks of 2×2 cells, for a quarter of the work
+        features = functional.avg_pool2d(features.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).flatten(1, 2)
+        counts = torch.full_like(counts, features.shape[1])
+    features, exists = features.float(), torch.arange(features.shape[1], device=device) < counts[:, None]
     return functional.normalize(features.abs().sqrt_().copysign_(features), dim=2), exists
 
 

@@ -15,7 +15,7 @@ from featshard.store.records import Arrays
 
 FOLDS = 4
 BATCH = 128
-EPOCHS = 8
+EPOCHS = 5
 FEWEST_STEPS, MOST_STEPS = 100, 3000
 LEARNING_RATE = 0.05
 WEIGHT_DECAY = 0.05
@@ -40,7 +40,7 @@ def fit(
     for batch in val.read(torch.arange(len(val.present)).split(BATCH)):
         features, exists = instances(batch, runtime.device)
         logits = (functional.linear(features, w.float(), b) for w, b in zip(weight, bias, strict=True))
-        scores.append(torch.stack([evidence(each, exists).log().cpu() for each in logits]))
+        scores.append(torch.stack([evidence(each, exists).cpu() for each in logits]))
     calibration = torch.stack([fit_calibration(of_head, val.present) for of_head in torch.cat(scores, dim=1)])
     return {"weight": weight.cpu(), "bias": bias.cpu(), "calibration": calibration}
 

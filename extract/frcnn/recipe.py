@@ -1,7 +1,6 @@
 """Identifies the detector's weights, labels and settings, without loading it."""
 
 import hashlib
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from featshard.extract.images import DECODING
 from featshard.extract.label_lists import OBJECTS_FILE, read_labels
 from featshard.extract.settings import PRESETS, ModelSettings, Selection
 from featshard.extract.weights import ModelFile, ModelSource, file_sha256
+from featshard.store.files import write_atomically
 
 if TYPE_CHECKING:
     from featshard.extract.runtime import Runtime
@@ -91,6 +91,5 @@ def _label_file(source: ModelSource, name: str) -> Path:
     except OSError as error:
         absent = f"{source.folder} has no {name}. " if source.folder else ""
         raise source.unavailable(f"{absent}Cannot download {url}: {error}") from error
-    draft = path.with_suffix(f".{secrets.token_hex(4)}")
-    draft.write_bytes(content)
-    return draft.replace(path)
+    write_atomically(path, content)
+    return path

@@ -11,7 +11,8 @@ from transformers import DetrForObjectDetection
 
 from benchmarks.recall import recall
 from featshard.extract.detr_recipe import DetrSelection, detr_recipe
-from featshard.extract.detr_regions import covering_tiles, distinct_detections, pool_boxes
+from featshard.extract.detr_regions import covering_tiles, distinct_detections
+from featshard.extract.grid_pooling import pool_boxes
 from featshard.extract.regions import Regions
 from featshard.extract.runtime import Runtime
 from featshard.extract.weights import WeightsError

@@ -89,6 +89,13 @@ def test_rotation_is_applied_once(file_format):
     assert (upright[8, 16].argmax(), upright[56, 16].argmax()) == (0, 2)
 
 
+def test_odd_metadata_does_not_spoil_a_picture():
+    rotated, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + rotated + resolution_as_text + bytes(4)
+    assert pixels(saved(Image.new("RGB", (8, 4)), "JPEG", exif=exif)).shape == (8, 4, 3)
+    assert pixels(saved(Image.new("RGB", (8, 4)), "PNG", exif=b"junk junk junk")).shape == (4, 8, 3)
+
+
 @pytest.mark.parametrize(
     ("values", "expected"),
     [

@@ -96,7 +96,31 @@ def test_copies_and_renames_cost_no_model_time(folder, store):
     with without_models():
         assert run(folder, store) == run(moved, store) == (0, 4, 0)
     np.testing.assert_equal(vector(store, "renamed"), vector(store, "1"))
-    assert FeatureStore.open(store).image("renamed")[1:4] == (48, 32, moved / "renamed.png")
+    assert FeatureStore.open(store).image("renamed")[1:4] == (48, 32, folder / "renamed.png")
+
+
+def test_a_copied_folder_does_not_take_over_the_ids_but_a_moved_one_does(folder, store):
+    run(folder, store)
+    copy = shutil.copytree(folder, folder.parent / "backup" / "photos")
+    run(copy, store)
+    write_image(copy / "0.png", 9)
+    unreadable = folder.parent / "broken" / "photos"
+    write_image(unreadable / "0.png", 0).write_bytes(b"")
+    for sources in (copy, [unreadable, copy]):
+        with pytest.raises(ConflictError, match="--replace"):
+            run(sources, store)
+    moved = folder.rename(write_images(folder.parent / "new", 1) / "photos")
+    run(moved, store)
+    write_image(moved / "0.png", 9)
+    assert run(moved, store) == (1, 2, 0)
+
+
+@pytest.mark.parametrize("order", [("data", "data/linked"), ("data/linked", "data")])
+def test_a_file_keeps_its_id_through_a_linked_folder(folder, store, tmp_path, order):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "linked").symlink_to(folder)
+    assert [run(tmp_path / each, store) for each in order] == [(3, 0, 0), (0, 3, 0)]
+    assert len(ids(store)) == 3
 
 
 def test_an_edit_is_noticed_even_with_the_old_size_and_date(folder, store):

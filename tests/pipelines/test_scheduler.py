@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from featshard.pipelines import scheduler
+from featshard.pipelines import Reporter, scheduler
 from featshard.pipelines.placement import place_workers
 from featshard.pipelines.scheduler import Scheduler
 from featshard.pipelines.tasks import Died, Finished
@@ -70,15 +70,12 @@ class FakeLedger:
     def record(self, items, output):
         self.done += items
 
-    def note_death(self, cause):
-        assert cause == "crash"
-
     def record_killer(self, item, cause):
         self.given_up.append(item)
 
 
 def schedule(pool, ledger, scratch):
-    Scheduler(pool, ledger, scratch).run(lambda in_hand: None)
+    Scheduler(pool, ledger, scratch, Reporter()).run(lambda in_hand: None)
     assert sorted(ledger.done + ledger.given_up) == list(range(ledger.count))
     assert not list(scratch.iterdir())
     return sorted(ledger.given_up)
