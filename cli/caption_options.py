@@ -1,13 +1,8 @@
 """The options of every command that reads a caption data set."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import click
 
-from featshard.cli.options import PATH
-
-Command = TypeVar("Command", bound=Callable[..., object])
+from featshard.cli.options import PATH, Command
 
 _captions = click.option(
     "--captions",

@@ -3,10 +3,8 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, device_option, json_option
-from featshard.extract.settings import GROUPS, PRECISIONS, PRESETS, SELECTIONS
-
-EXIT_SOME_FAILED = 3
+from featshard.cli.options import EXIT_SOME_FAILED, PATH, json_option, placement_options
+from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS
 
 
 def _groups(context: click.Context, parameter: click.Parameter, value: str) -> list[str]:
@@ -40,10 +38,7 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
 @click.option("--boxes", type=PATH, metavar="FILE", help="Take features at these boxes instead of detecting.")
 @click.option("--backbone", metavar="NAME", help="Instead of the preset's: any timm ResNet.")
 @click.option("--backbone-weights", type=PATH, help="The backbone's weights, instead of a download.")
-@click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
-@click.option("--address", metavar="RAY_ADDRESS", help="Join this Ray cluster instead of starting a private one.")
-@device_option
-@click.option("--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True)
+@placement_options
 @click.option("--name", help="Begin new ids with this instead of the source folder's name.")
 @click.option("--replace", is_flag=True, help="Let images from another folder take over ids that the store has.")
 @json_option

@@ -15,6 +15,8 @@ COMMANDS = (
     "dataset",
     "train-concepts",
     "borrow-concepts",
+    "train",
+    "caption",
     "evaluate",
 )
 EXIT_INTERRUPTED = 130

@@ -4,17 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from featshard.pipelines.captioning import caption as caption
     from featshard.pipelines.concept_training import train_concepts as train_concepts
     from featshard.pipelines.concept_writing import borrow_concepts as borrow_concepts
     from featshard.pipelines.extraction import extract as extract
     from featshard.pipelines.pictures import show as show
     from featshard.pipelines.reporting import Reporter as Reporter
+    from featshard.pipelines.training import train as train
 
 _MODULES = {
     "Reporter": "reporting",
     "borrow_concepts": "concept_writing",
+    "caption": "captioning",
     "extract": "extraction",
     "show": "pictures",
+    "train": "training",
     "train_concepts": "concept_training",
 }
 __all__ = list(_MODULES)

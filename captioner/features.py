@@ -1,0 +1,46 @@
+"""Between a store's groups and a model's inputs."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featshard.captioner.config import CONCEPTS_USED, Inputs
+from featshard.store.records import Arrays
+
+LEAST_CONCEPT_SCORE = 0.05  # a detector of 80 classes has nothing to say about most of them
+
+
+def model_features(batches: Mapping[str, Arrays], inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
+    """From a store's batch of each group."""
+    arrays: Arrays = {}
+    if regions := batches.get("regions"):
+        if not regions["features"].shape[1]:  # attention needs a row to mask
+            regions = {
+                name: np.zeros((len(each), 1, *each.shape[2:]), each.dtype) for name, each in regions.items()
+            } | {"count": regions["count"]}
+        mask = np.arange(regions["features"].shape[1]) < regions["count"][:, None]
+        arrays |= {"regions": regions["features"], "region_mask": mask}
+        if "grid_at_boxes" in regions:
+            arrays["grid_at_boxes"] = regions["grid_at_boxes"]
+        if inputs.labels:
+            arrays["labels"] = regions["labels"].astype(np.int64)
+    if grid := batches.get("grid"):
+        arrays["grid"] = grid["features"].reshape(len(grid["features"]), -1, grid["features"].shape[-1])
+    if whole := batches.get("global"):
+        arrays["global"] = whole["features"]
+    if concepts := batches.get("concepts"):
+        arrays["concepts"] = top_nouns(concepts, inputs)[0]
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    if device.type == "cuda":
+        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+    return tensors
+
+
+def top_nouns(concepts: Arrays, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+    """(images, 5) each: the embedding rows of the best nouns, then -1; and their places in the record."""
+    rows = np.where(concepts["scores"] >= LEAST_CONCEPT_SCORE, np.array(inputs.concept_rows)[concepts["words"]], -1)
+    rows = np.pad(rows, ((0, 0), (0, CONCEPTS_USED)), constant_values=-1)
+    places = (rows < 0).argsort(axis=1, kind="stable")[:, :CONCEPTS_USED]
+    return np.take_along_axis(rows, places, axis=1), places

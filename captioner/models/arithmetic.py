@@ -1,0 +1,132 @@
+"""How a pass through a model does its arithmetic: the precision, dropout and the weights' gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+FEATURE_LENGTH = 16
+
+
+class Arithmetic:
+    """Valid until the weights change. Products run in `dtype`; cell states and softmaxes in `exact`.
+
+    A recurrent layer is used at every step. Autograd would build and add up its gradient each time;
+    here the steps only keep their operands, and one large product at the end does it all.
+    """
+
+    def __init__(self, dtype: torch.dtype, dropout: float = 0.0, generator: torch.Generator | None = None) -> None:
+        self.dtype = dtype
+        self.exact = torch.promote_types(dtype, torch.float32)
+        self._dropout, self._generator = dropout, generator
+        self._layers: dict[nn.Linear, tuple[_Tape, Tensor]] = {}
+
+    def linear(self, layer: nn.Linear, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """layer(x) + addend. A layer that gets an addend has no bias of its own."""
+        if layer not in self._layers:
+            tape = _Tape(layer.weight.detach().to(self.dtype))
+            self._layers[layer] = tape, _WeightGradient.apply(layer.weight, tape)
+        if layer.bias is not None:
+            addend = layer.bias.to(self.dtype)
+        tape, link = self._layers[layer]
+        product: Tensor = _Product.apply(x.to(self.dtype).flatten(0, -2), addend, link, tape)
+        return product.view(*x.shape[:-1], layer.out_features)
+
+    def drop(self, x: Tensor) -> Tensor:
+        if not self._dropout:
+            return x
+        # Eight choices from each random number: torch's own dropout takes ten times as long on a processor.
+        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64, device=x.device)
+        draws = words.random_(-(2**63), None, generator=self._generator).view(torch.uint8)[: x.numel()]
+        threshold = round(self._dropout * 256)
+        return x * (draws >= threshold).view(x.shape).to(x.dtype).mul_(256 / (256 - threshold))
+
+    def lstm(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden and cell states, from the summed inputs of the input, forget, output and new gates."""
+        return _LstmCell.apply(gates, cell)  # type: ignore[no-any-return]
+
+    def normalised(self, features: Tensor) -> Tensor:
+        """Square roots, centred and brought to one length, which evens out channels and backbones. Were all
+        inputs positive, each of Adam's steps would move every weight of a unit the same way."""
+        features = features.to(self.dtype)
+        roots = features.abs().sqrt_().copysign_(features)
+        roots -= roots.mean(dim=-1, keepdim=True)
+        lengths = torch.linalg.vector_norm(roots, dim=-1, keepdim=True).clamp_(min=1e-6)
+        return roots.mul_(FEATURE_LENGTH / lengths)
+
+    def embed(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, embedding.weight).to(self.dtype)
+
+
+class _Tape:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.inputs: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Every product depends on this one's output, so its backward pass comes after all of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tape: _Tape) -> Tensor:
+        ctx.tape = tape
+        ctx.set_materialize_grads(False)
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor, None]:
+        tape = ctx.tape
+        gradients, inputs = (
+            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in (tape.gradients, tape.inputs)
+        )
+        tape.gradients, tape.inputs = [], []
+        return gradients.T @ inputs, None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, addend: Tensor | None, link: Tensor, tape: _Tape) -> Tensor:
+        ctx.tape, ctx.addend_is_bias = tape, addend is not None and addend.dim() == 1
+        ctx.save_for_backward(x)
+        return x @ tape.weight.T if addend is None else torch.addmm(addend, x, tape.weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        ctx.tape.inputs.append(ctx.saved_tensors[0])
+        ctx.tape.gradients.append(gradient)
+        of_x = gradient @ ctx.tape.weight if ctx.needs_input_grad[0] else None
+        of_addend = (gradient.sum(dim=0) if ctx.addend_is_bias else gradient) if ctx.needs_input_grad[1] else None
+        return of_x, of_addend, None, None
+
+
+class _LstmCell(torch.autograd.Function):
+    """With its backward pass written out, which halves the passes over memory. tanh(x) is computed as
+    2 sigmoid(2x) - 1, because torch's sigmoid is several times faster on a processor."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        active = gates.to(previous.dtype, copy=True)
+        entry, forget, output, new = active.chunk(4, dim=1)
+        new.mul_(2)
+        active.sigmoid_()
+        new.mul_(2).sub_(1)
+        cell = (forget * previous).addcmul_(entry, new)
+        squashed = (cell * 2).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(active, previous, squashed)
+        return (output * squashed).to(gates.dtype), cell
+
+    @staticmethod
+    def backward(ctx: Any, of_hidden: Tensor, of_cell: Tensor) -> tuple[Tensor, Tensor]:
+        active, previous, squashed = ctx.saved_tensors
+        entry, forget, output, new = active.chunk(4, dim=1)
+        aten, dtype, of_hidden = torch.ops.aten, of_hidden.dtype, of_hidden.to(active.dtype)
+        of_cell = aten.tanh_backward(of_hidden * output, squashed).add_(of_cell)
+        parts = (
+            aten.sigmoid_backward(of_cell * new, entry),
+            aten.sigmoid_backward(of_cell * previous, forget),
+            aten.sigmoid_backward(of_hidden * squashed, output),
+            aten.tanh_backward(of_cell * entry, new),
+        )
+        return torch.cat(parts, dim=1).to(dtype), of_cell * forget

@@ -1,0 +1,126 @@
+"""SDA-CFGHG. Numbers in comments are that paper's equations."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from featshard.captioner.config import Inputs, ModelConfig
+from featshard.captioner.models.arithmetic import Arithmetic
+from featshard.captioner.models.base import Captioner, State, Step, Tensors, first_rows, masked_softmax
+from featshard.captioner.models.rows import Packed, Rows
+
+EPSILON = 1e-6
+
+
+class Sda(Captioner):
+    def __init__(self, config: ModelConfig, inputs: Inputs) -> None:
+        super().__init__(config, inputs)
+        hidden, gates, channels = config.hidden, 4 * config.hidden, inputs.channels
+        self.project_global = nn.Linear(channels["global"], config.embedding)
+        self.first_of_input, self.second_of_input = (
+            nn.Linear(config.embedding, gates, bias=False),
+            nn.Linear(hidden, gates),
+        )
+        self.first_of_state, self.second_of_state = (nn.Linear(hidden, gates, bias=False) for _ in range(2))
+        self.first_bias = nn.Parameter(torch.zeros(gates))
+        self.project_hidden = nn.Linear(hidden, hidden, bias=False)
+        if "grid" in config.groups:
+            self.grid_key = nn.Linear(channels["grid"], config.attention, bias=False)
+            self.grid_query = nn.Linear(hidden, config.attention, bias=False)
+            self.project_attended = nn.Linear(channels[config.groups[-1]], hidden, bias=False)
+        if "regions" in config.groups:
+            self.label_embedding = nn.Embedding(inputs.labels, config.embedding)
+            self.widen_label = nn.Linear(config.embedding, channels["regions"], bias=False)
+            self.object_key = nn.Linear(channels["regions"], config.attention, bias=False)
+
+    def encode(self, maths: Arithmetic, features: Tensors) -> Tensors:
+        whole = maths.drop(maths.linear(self.project_global, self._features(maths, features["global"])))
+        memory = {"gates": maths.linear(self.first_of_input, whole) + self.first_bias.to(maths.dtype)}  # (14)
+        if "grid" in self.config.groups:
+            memory["grid"] = self._features(maths, features["grid"])
+            memory["grid_keys"] = maths.linear(self.grid_key, memory["grid"])
+            memory["grid_directions"] = _direction(memory["grid_keys"])
+        if "regions" in self.config.groups:
+            regions = self._features(maths, features["regions"])
+            distinct, places = features["labels"].unique(return_inverse=True)
+            labels = maths.linear(self.widen_label, maths.embed(self.label_embedding, distinct))
+            keys = [
+                maths.linear(self.object_key, regions),
+                functional.embedding(places, maths.linear(self.object_key, labels)),
+            ]
+            memory |= {
+                "regions": regions,
+                "labels": labels,
+                "label_places": places,
+                "object_directions": _direction(torch.cat(keys, dim=1)),  # (5)
+                "object_mask": features["region_mask"].repeat(1, 2),
+            }
+        return memory
+
+    def word_terms(self, maths: Arithmetic, tokens: Tensor) -> tuple[Tensor, ...]:
+        return (maths.linear(self.first_of_input, maths.drop(maths.embed(self.embedding, tokens))),)
+
+    def step(self, maths: Arithmetic, memory: Tensors, rows: Rows, words: tuple[Tensor, ...], state: State) -> Step:
+        first = _advance(maths, self.first_of_state, rows.take(memory["gates"]) + words[0], state[:2])  # (16)
+        gates, attention = self._second_inputs(maths, memory, rows, first[0])
+        second = _advance(maths, self.second_of_state, gates, state[2:])  # (18)
+        return Step(second[0], first + second, attention)
+
+    def hidden_states(self, maths: Arithmetic, memory: Tensors, captions: Packed) -> Tensor:
+        """Nothing reads the second LSTM back, so the attention takes all steps at once."""
+
+        def through(layer: nn.Linear, gates: Tensor) -> Tensor:
+            state, hiddens = self.initial_state(maths, captions.sizes[0])[:2], []
+            for of_step in gates.split(captions.sizes):
+                state = _advance(maths, layer, of_step, first_rows(state, len(of_step)))
+                hiddens.append(state[0])
+            return torch.cat(hiddens)
+
+        first = through(
+            self.first_of_state, captions.tokens.take(memory["gates"]) + self.word_terms(maths, captions.inputs)[0]
+        )
+        return through(self.second_of_state, self._second_inputs(maths, memory, captions.tokens, first)[0])
+
+    def _second_inputs(
+        self, maths: Arithmetic, memory: Tensors, rows: Rows, hidden: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        summed, attention = maths.linear(self.project_hidden, hidden), {}
+        if "grid" in memory:
+            query = maths.linear(self.grid_query, hidden)
+            attention["grid"] = self._weights(maths, rows, query, memory["grid_directions"], None)
+            if "regions" in memory:
+                attended, attention["regions"] = self._attend_objects(maths, memory, rows, attention["grid"])
+            else:
+                attended = rows.multiply(attention["grid"], memory["grid"])  # (8)
+            summed = maths.linear(self.project_attended, attended, summed)  # (17)
+        return maths.linear(self.second_of_input, maths.drop(summed)), attention
+
+    def _attend_objects(
+        self, maths: Arithmetic, memory: Tensors, rows: Rows, grid_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        query = rows.multiply(grid_weights, memory["grid_keys"])  # (8), already projected
+        weights = self._weights(maths, rows, query, memory["object_directions"], rows.take(memory["object_mask"]))
+        of_regions, of_labels = weights.chunk(2, dim=1)
+        by_label = weights.new_zeros(len(rows), len(memory["labels"])).scatter_add(
+            1, rows.take(memory["label_places"]), of_labels
+        )
+        return rows.multiply(of_regions, memory["regions"]).addmm(
+            by_label, memory["labels"]
+        ), of_regions + of_labels  # (9)
+
+    def _weights(self, maths: Arithmetic, rows: Rows, query: Tensor, directions: Tensor, mask: Tensor | None) -> Tensor:
+        cosines = rows.multiply(_direction(query), directions.mT).to(maths.exact)  # (6)
+        if mask is None:
+            mask = torch.ones_like(cosines, dtype=torch.bool)
+        if self.config.cosine_sharpness:
+            return masked_softmax(cosines * self.config.cosine_sharpness, mask).to(maths.dtype)
+        shares = (cosines.clamp(min=0) + EPSILON) * mask  # (7), whose sum could otherwise vanish
+        return (shares / shares.sum(dim=1, keepdim=True).clamp(min=EPSILON)).to(maths.dtype)
+
+
+def _advance(maths: Arithmetic, of_state: nn.Linear, gates: Tensor, state: State) -> State:
+    return maths.lstm(maths.linear(of_state, state[0], gates), state[1])
+
+
+def _direction(vectors: Tensor) -> Tensor:
+    return vectors * ((vectors * vectors).sum(dim=-1, keepdim=True) + EPSILON**2).rsqrt()

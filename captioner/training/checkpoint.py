@@ -1,0 +1,83 @@
+"""Saves and restores where training stands. Random numbers are seeded from the step's number, so the
+position is all of their state."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from featshard.store.errors import FeatshardError
+from featshard.store.files import write_atomically
+
+StageName = Literal["xe", "scst"]
+
+
+class Epoch(msgspec.Struct, frozen=True):
+    stage: StageName
+    epoch: int
+    train: float  # the loss for each token, or the mean reward
+    cider: float
+    bleu_4: float
+    bad_endings: float
+    seconds: float
+
+
+class Position(msgspec.Struct):
+    stage: StageName = "xe"
+    step: int = 0  # within the epoch
+    total: float = 0.0  # of the loss or reward, so far in the epoch
+    count: float = 0.0
+    seconds: float = 0.0
+    history: list[Epoch] = []
+
+    def epochs_of(self, stage: StageName) -> list[Epoch]:
+        return [epoch for epoch in self.history if epoch.stage == stage]
+
+
+def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{index}/{name}": tensor for name, tensor in state.items()}
+    write_atomically(path, safetensors.torch.save(tensors, {"position": msgspec.json.encode(position).decode()}))
+
+
+def load_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    weights: dict[str, Tensor] = {}
+    states: dict[int, dict[str, Tensor]] = {}
+    for name, tensor in _read(path).items():
+        kind, *index, field = name.split("/")
+        (weights if kind == "model" else states.setdefault(int(index[0]), {}))[field] = tensor.clone()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict({"state": states, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def read_position(path: Path) -> Position:
+    if not path.exists():
+        return Position()
+    try:
+        with safe_open(path, "pt") as file:
+            return msgspec.json.decode(file.metadata()["position"], type=Position)
+    except SafetensorError as error:
+        raise FeatshardError(f"{path} is damaged: {error}.") from None
+
+
+def save_weights(path: Path, model: nn.Module) -> None:
+    write_atomically(path, safetensors.torch.save(model.state_dict()))
+
+
+def load_weights(path: Path, model: nn.Module) -> None:
+    try:
+        model.load_state_dict(_read(path))
+    except RuntimeError:
+        raise FeatshardError(f"{path} does not fit the model that its run describes.") from None
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except SafetensorError as error:
+        raise FeatshardError(f"{path} is damaged: {error}.") from None

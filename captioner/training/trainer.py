@@ -1,0 +1,212 @@
+"""Takes a run through cross-entropy and then self-critical training, from wherever it stands."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from featshard.captioner import run_folder
+from featshard.captioner.config import Stage
+from featshard.captioner.data import CaptionedImage
+from featshard.captioner.decoding import Decoder, ModelStepper
+from featshard.captioner.metrics import CiderReward, Settings, evaluate
+from featshard.captioner.models import build_model
+from featshard.captioner.models.arithmetic import Arithmetic
+from featshard.captioner.models.base import Tensors
+from featshard.captioner.run_folder import Run
+from featshard.captioner.search import END, PAD, beam_search
+from featshard.captioner.search_settings import SearchSettings
+from featshard.captioner.training import checkpoint, losses
+from featshard.captioner.training.checkpoint import Epoch, Position
+from featshard.captioner.training.curves import draw_curves
+from featshard.captioner.training.optimizers import make_optimizer, update
+from featshard.captioner.training.team import Team
+from featshard.store.errors import FeatshardError
+from featshard.store.files import write_atomically
+
+CAPTIONS_PER_IMAGE = 5
+FREQUENCY_SAMPLE = 20_000  # images
+VALIDATION_BATCH = 100
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """Where a trainer works, and whom it tells."""
+
+    read: Callable[[Iterable[list[str]]], Iterator[Tensors]]  # the features of each list of ids, on the device
+    device: torch.device
+    dtype: torch.dtype
+    team: Team
+    on_step: Callable[[str, int, int], None]
+    on_epoch: Callable[[Epoch], None]
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, train: Sequence[CaptionedImage], val: Sequence[CaptionedImage], setting: Setting
+    ) -> None:
+        self._folder, self._description, self._vocabulary = run.folder, run.description, run.vocabulary()
+        self._train, self._val, self._setting, self._team = train, val, setting, setting.team
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(run.description.seed)
+            self.model = build_model(run.description.model, run.description.inputs).to(setting.device)
+        self._start_from_word_frequencies()
+        self._checkpoint = run.folder / run_folder.CHECKPOINT
+        self._position = checkpoint.read_position(self._checkpoint)
+        self._saved_at = time.monotonic()
+
+    def run(self) -> None:
+        schedule = self._description.schedule
+        if self._position.stage == "xe":
+            self._run_stage(schedule.xe, resuming=self._checkpoint.exists())
+        if schedule.scst.epochs:
+            resuming = self._position.stage == "scst"
+            if not resuming:
+                self._team.gather(None)  # the leader may still be writing them
+                checkpoint.load_weights(self._folder / run_folder.XE_WEIGHTS, self.model)
+                self._position = Position("scst", history=self._position.history)
+            self._run_stage(schedule.scst, resuming=resuming)
+        if self._team.is_leader:
+            self._write_log()
+
+    def _start_from_word_frequencies(self) -> None:
+        """Otherwise the first steps learn them by saturating the LSTMs, which is slow to undo."""
+        captions = (caption for image in self._train[:FREQUENCY_SAMPLE] for caption in image.captions)
+        tokens = torch.tensor([token for caption in captions for token in (*self._vocabulary.encode(caption), END)])
+        counts = tokens.bincount(minlength=len(self._vocabulary)).double()
+        smoothing = self._description.schedule.xe.label_smoothing
+        self.model.output.bias.data.copy_(
+            ((counts + 1) / counts.sum()).lerp(torch.tensor(1 / len(counts)).double(), smoothing).log()
+        )
+
+    def _run_stage(self, stage: Stage, *, resuming: bool) -> None:
+        optimizer = make_optimizer(self.model, stage)
+        if resuming:
+            checkpoint.load_checkpoint(self._checkpoint, self.model, optimizer)
+        while not _is_over(stage, self._position.epochs_of(self._position.stage)):
+            self._train_epoch(stage, optimizer)
+            self._end_epoch(optimizer)
+
+    def _train_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer) -> None:
+        position = self._position
+        epoch = len(position.epochs_of(position.stage))
+        seed = self._description.seed, position.stage == "scst", epoch
+        order = np.random.default_rng(seed).permutation(len(self._train))
+        batches = np.array_split(order, math.ceil(len(order) / stage.images))
+        remaining = batches[position.step :]
+        shares = self._setting.read([self._train[image].id for image in batch[self._team.share]] for batch in remaining)
+        activity, last = f"{position.stage} epoch {epoch + 1} of {stage.epochs}", time.monotonic()
+        for batch, features in zip(remaining, shares, strict=True):
+            random = np.random.default_rng([*seed, position.step + 1])
+            learn = self._cross_entropy if position.stage == "xe" else self._self_critical
+            total, count = learn(batch, features, random)
+            is_due = self._team.is_leader and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+            (total,) = self._team.add_up(self.model, [total])
+            if not math.isfinite(total):
+                raise FeatshardError(f"Training has diverged in {activity}: the loss is {total}.")
+            update(self.model, optimizer, stage, epoch + (position.step + 0.5) / len(batches))
+            position.step, position.total, position.count = (
+                position.step + 1,
+                position.total + total,
+                position.count + count,
+            )
+            position.seconds, last = position.seconds + time.monotonic() - last, time.monotonic()
+            if is_due:
+                self._save(optimizer)
+            self._setting.on_step(activity, position.step, len(batches))
+
+    def _cross_entropy(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
+        """Like `_self_critical`, it leaves this worker's part of the gradient in the model. It returns this
+        worker's part of the total, and the whole batch's count."""
+        targets, setting = self._targets(batch, random), self._setting
+        count, own = int((targets != PAD).sum()), targets[self._team.share].to(setting.device)
+        if not len(own):
+            return 0.0, count
+        generator = torch.Generator(setting.device).manual_seed(int(random.integers(2**62)) + self._team.rank)
+        maths = Arithmetic(setting.dtype, self.model.config.dropout, generator)
+        loss = losses.cross_entropy(self.model, maths, features, own, self._description.schedule.xe.label_smoothing)
+        (loss / count).backward()
+        return loss.item(), count
+
+    def _self_critical(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
+        schedule, share, count = self._description.schedule, self._team.share, len(batch) * CAPTIONS_PER_IMAGE
+        draws = torch.from_numpy(random.random((len(batch), CAPTIONS_PER_IMAGE, schedule.max_words + 1), np.float32))
+        if not len(batch[share]):
+            return 0.0, count
+        loss, reward = losses.self_critical(
+            self.model,
+            self._setting.dtype,
+            features,
+            images=batch[share],
+            draws=draws[share],
+            reward=self._reward,
+            baseline=schedule.baseline,
+        )
+        (loss / count).backward()
+        return reward, count
+
+    @cached_property
+    def _reward(self) -> CiderReward:
+        return CiderReward([image.captions for image in self._train], self._vocabulary)
+
+    def _targets(self, batch: np.ndarray, random: np.random.Generator) -> Tensor:
+        """A caption that is cut short gets no end token, which would teach stopping in mid-phrase."""
+        max_words = self._description.schedule.max_words
+        targets = np.full((len(batch), CAPTIONS_PER_IMAGE, max_words + 1), PAD)
+        for of_image, image in zip(targets, batch, strict=True):
+            captions = self._train[image].captions
+            for row, choice in zip(of_image, random.permutation(len(captions)), strict=False):
+                tokens = [*self._vocabulary.encode(captions[choice]), END][: len(row)]
+                row[: len(tokens)] = tokens
+        return torch.from_numpy(targets)
+
+    def _end_epoch(self, optimizer: torch.optim.Optimizer) -> None:
+        position, started = self._position, time.monotonic()
+        report = evaluate(
+            self._caption_validation(),
+            {image.id: image.texts for image in self._val},
+            Settings(("bleu", "cider"), resamples=0),
+        )
+        scores = report.scores["CIDEr"], report.scores["BLEU-4"], report.bad_endings
+        number, seconds = len(position.epochs_of(position.stage)) + 1, position.seconds + time.monotonic() - started
+        epoch = Epoch(position.stage, number, position.total / position.count, *scores, seconds)
+        self._position = Position(position.stage, history=[*position.history, epoch])
+        if self._team.is_leader:
+            if all(epoch.cider >= earlier.cider for earlier in position.history):
+                for name in (run_folder.WEIGHTS, run_folder.XE_WEIGHTS)[: 2 if position.stage == "xe" else 1]:
+                    checkpoint.save_weights(self._folder / name, self.model)
+            self._save(optimizer)
+            self._write_log()
+        self._setting.on_epoch(epoch)
+
+    def _caption_validation(self) -> dict[str, str]:
+        ids = [image.id for image in self._val[self._team.share]]
+        batches = [ids[start : start + VALIDATION_BATCH] for start in range(0, len(ids), VALIDATION_BATCH)]
+        decoder = Decoder(self.model, self._setting.dtype, tabulate=True)
+        captions = [
+            self._vocabulary.decode(tokens)
+            for features in self._setting.read(batches)
+            for tokens in beam_search(ModelStepper(decoder, features), SearchSettings()).tokens[:, 0].tolist()
+        ]
+        return dict(pair for part in self._team.gather(list(zip(ids, captions, strict=True))) for pair in part)
+
+    def _save(self, optimizer: torch.optim.Optimizer) -> None:
+        checkpoint.save_checkpoint(self._checkpoint, self.model, optimizer, self._position)
+        self._saved_at = time.monotonic()
+
+    def _write_log(self) -> None:
+        history = self._position.history
+        write_atomically(self._folder / run_folder.METRICS, msgspec.json.Encoder().encode_lines(history))
+        write_atomically(self._folder / run_folder.CURVES, draw_curves(history))
+
+
+def _is_over(stage: Stage, epochs: Sequence[Epoch]) -> bool:
+    best = max(range(len(epochs)), key=lambda index: epochs[index].cider, default=0)
+    return len(epochs) >= stage.epochs or len(epochs) - 1 - best >= stage.patience

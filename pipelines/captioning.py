@@ -1,0 +1,148 @@
+"""The caption job: a store, a folder or one image in; a file of captions out."""
+
+import hashlib
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from featshard.captioner.caption_files import Caption, check_output, encoded
+from featshard.captioner.data import SPLITS, Split
+from featshard.captioner.run_folder import Run
+from featshard.captioner.search_settings import SearchSettings
+from featshard.extract.settings import Device, Precision
+from featshard.extract.weights import file_sha256
+from featshard.pipelines.caption_journal import CaptionJournal
+from featshard.pipelines.caption_sources import extract_for_runs, images_to_caption
+from featshard.pipelines.caption_worker import CaptionJob
+from featshard.pipelines.executor import check_choice, check_placement, open_pool
+from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.scheduler import Scheduler
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.files import write_atomically
+from featshard.store.locks import exclusively
+from featshard.store.manifest import MANIFEST
+from featshard.store.snapshot import Failure
+
+RAY_FROM_IMAGES = 50_000
+MOST_PICTURES = 60
+
+
+@dataclass(frozen=True)
+class CaptionReport:
+    captioned: int
+    failed: int
+    seconds: float
+    failures: list[Failure]
+    captions: list[Caption] = field(default_factory=list)  # only when they were not written to a file
+
+
+def caption(
+    runs: PathLike | Sequence[PathLike],
+    source: PathLike,
+    output: PathLike | None = None,
+    *,
+    split: Split | None = None,
+    images: Sequence[str] = (),
+    search: SearchSettings | None = None,
+    attention: PathLike | None = None,
+    sheet: PathLike | None = None,
+    beside: Sequence[PathLike] = (),
+    detector_weights: PathLike | None = None,
+    backbone_weights: PathLike | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    reporter: Reporter | None = None,
+) -> CaptionReport:
+    """Caption the images of `source` with a run, or with several as an ensemble.
+
+    The arguments are the options of `featshard caption`. With an `output`, the same call resumes.
+    """
+    started, reporter, search = time.monotonic(), reporter or Reporter(), search or SearchSettings()
+    check_placement(device, precision, workers, address)
+    check_choice("split", split or "test", SPLITS)
+    members = _open_ensemble(runs if isinstance(runs, list | tuple) else [runs])  # type: ignore[list-item]
+    rivals = [Run.open(user_path(each)) for each in beside]
+    target, origin = None if output is None else user_path(output).absolute(), user_path(source)
+    if target:
+        check_output(target, search.n_best)
+    if (rivals and not sheet) or (split and images):
+        raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
+    with _work_folder(target) as work:
+        failures: list[Failure] = []
+        if not (origin / MANIFEST).exists():
+            moved = {"detector_weights": detector_weights, "backbone_weights": backbone_weights}
+            weights = {option: None if path is None else user_path(path) for option, path in moved.items()}
+            placement = {"workers": workers, "address": address, "device": device, "precision": precision}
+            origin, failures = extract_for_runs(
+                [*members, *rivals], origin, work, weights, reporter=reporter, **placement
+            )
+        store = FeatureStore.open(origin)
+        ids = images_to_caption([*members, *rivals], store, split, images) if len(store) else []
+        if (attention or sheet) and len(ids) > MOST_PICTURES:
+            raise FeatshardError(
+                f"Pictures are for at most {MOST_PICTURES} images, not {len(ids):,}. Choose some with --image."
+            )
+        job = CaptionJob(members, store, search, device, precision, len(ids))
+        journal = CaptionJournal(work / f"{_fingerprint(job)}.jsonl", store, ids)
+        if total := journal.remaining():
+            with open_pool(
+                job,
+                reporter,
+                items=total,
+                device=device,
+                workers=workers,
+                address=address,
+                worth_ray=total >= RAY_FROM_IMAGES,
+            ) as pool:
+                Scheduler(pool, journal, work, reporter).run(
+                    lambda in_hand: reporter.progress("Captioning", total - journal.remaining() + in_hand, total)
+                )
+        if target:
+            write_atomically(target, encoded(journal.captions(), target.suffix, search.n_best))
+        if ids and (attention or sheet):
+            from featshard.pipelines.caption_pictures import draw_pictures
+
+            draw_pictures(job, list(islice(journal.captions(), MOST_PICTURES)), rivals, attention, sheet)
+        captions = [] if target else list(journal.captions())
+    captioned, failures = len(ids) - len(journal.failures), failures + journal.failures
+    return CaptionReport(captioned, len(failures), time.monotonic() - started, failures, captions)
+
+
+def _open_ensemble(folders: Sequence[PathLike]) -> list[Run]:
+    runs = [Run.open(user_path(folder)) for folder in folders]
+    for run in runs:
+        run.weights()
+        if run.description.words != runs[0].description.words:
+            raise FeatshardError(
+                f"{run.folder} and {runs[0].folder} have different vocabularies, so they make no ensemble."
+            )
+    return runs
+
+
+@contextmanager
+def _work_folder(output: Path | None) -> Iterator[Path]:
+    """Beside the output, where a cluster's workers reach it too. It stays if the job does not finish."""
+    if output is None:
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Path(temporary)
+        return
+    work = output.with_name(f".{output.name}.partial")
+    work.mkdir(parents=True, exist_ok=True)
+    with exclusively(work / "lock", f"Another job is writing {output}."):
+        yield work
+        shutil.rmtree(work)
+
+
+def _fingerprint(job: CaptionJob) -> str:
+    weights = [file_sha256(run.weights()) for run in job.runs]
+    return hashlib.sha256(msgspec.json.encode([weights, job.settings, job.precision])).hexdigest()[:16]

@@ -1,0 +1,28 @@
+"""Models and features that are small enough to check by brute force."""
+
+import torch
+
+from featshard.captioner.config import Inputs, ModelConfig
+from featshard.captioner.models import build_model
+
+
+def tiny_model(name, tokens=9, seed=0, **options):
+    torch.manual_seed(seed)
+    inputs = Inputs(
+        tokens=tokens, channels={"regions": 7, "grid": 11, "global": 11}, labels=4, concept_rows=[4, 5, tokens]
+    )
+    model = build_model(ModelConfig(name=name, embedding=5, hidden=6, attention=4, **options), inputs).double()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.7)
+    return model
+
+
+def tiny_features(tokens=9):
+    """Three images: a full one, one with padding, and one with no region and no concept."""
+    torch.manual_seed(1)
+    shapes = {"regions": (3, 4, 7), "grid_at_boxes": (3, 4, 11), "grid": (3, 9, 11), "global": (3, 11)}
+    return {name: torch.randn(shape).double() for name, shape in shapes.items()} | {
+        "region_mask": torch.arange(4) < torch.tensor([4, 2, 0])[:, None],
+        "labels": torch.randint(4, (3, 4)),
+        "concepts": torch.tensor([[4, 5, tokens, 4, 5], [tokens, 4, -1, -1, -1], [-1] * 5]),
+    }
