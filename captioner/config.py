@@ -20,7 +20,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     project_regions: bool = True
     rectify_regions: bool = False
     normalise_features: bool = False
-    add_grid: bool = False  # Up-Down and CFG: each region also gets the backbone's grid, pooled at its box
+    add_grid: bool = False  # each region also gets the backbone's grid, pooled at its box
     cosine_sharpness: float | None = None  # SDA: a softmax of this times the cosine, instead of equation 7
 
     @property
@@ -75,8 +75,9 @@ def model_config(name: ModelName, size: Size, *, has_grid: bool) -> ModelConfig:
             attention=256,
             dropout=0.4,
             rectify_regions=True,
+            cosine_sharpness=10.0 if is_sda else None,
             normalise_features=True,
-            add_grid=has_grid and not is_sda,
+            add_grid=has_grid and name not in ("sda-g", "sda-gs"),
         )
     if is_sda:
         return ModelConfig(name=name, embedding=1024, hidden=1024, attention=512)
@@ -88,9 +89,9 @@ def model_config(name: ModelName, size: Size, *, has_grid: bool) -> ModelConfig:
 def default_schedule(name: ModelName, size: Size) -> Schedule:
     if size == "small":
         xe = Stage(
-            epochs=6, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
+            epochs=5, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
         )
-        scst = Stage(epochs=3, images=32, learning_rate=2e-4, decay="linear", patience=3)
+        scst = Stage(epochs=2, images=32, learning_rate=2e-4, decay="linear", patience=3)
         return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)
     if name.startswith("sda"):
         xe = scst = Stage(epochs=30, images=16, learning_rate=1e-4, patience=5, optimizer="rmsprop", clip_value=0.1)

@@ -40,7 +40,7 @@ def draw_attention(
             axes.imshow(veil, extent=extent, interpolation="bilinear")
         axes.set_title(word, **_PLAIN)
         axes.axis("off")
-    of_words, *of_concepts = np.atleast_1d(charts.subplots(1, 3 if concepts else 1))
+    of_words, *of_concepts = map(charts.add_subplot, (131, 132, 133) if concepts else (111,))
     _bars(of_words, "Word probability", [each.word for each in words], [each.probability for each in words])
     if concepts:
         detected, attended = of_concepts

@@ -56,6 +56,7 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": home,
+            "RAY_worker_niceness": "0",  # at Ray's default of 15, any other busy program starves the workers
             "HOME": home,
             # These would move with HOME.
             "HF_HOME": HF_HOME,

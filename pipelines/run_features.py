@@ -66,10 +66,10 @@ class RunFeatures:
             require_images(self._store, version, ids)
 
     def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
-        adds_grid = self._run.description.model.add_grid
-        groups = [group for group in self._run.description.features if not (adds_grid and group == "grid")]
+        model = self._run.description.model
+        groups = [group for group in model.groups if group != "grid" or model.is_sda]
         batches = {group: self._batch(ids, group) for group in groups}
-        if adds_grid:
+        if model.add_grid:
             batches["regions"]["grid_at_boxes"] = self._grid_at_boxes(ids, batches["regions"]["boxes"])
         return batches
 

@@ -71,6 +71,16 @@ class Captioner(nn.Module, ABC):
     def _features(self, maths: Arithmetic, features: Tensor) -> Tensor:
         return maths.normalised(features) if self.config.normalise_features else features.to(maths.dtype)
 
+    def _regions(self, maths: Arithmetic, features: Tensors) -> Tensor:
+        regions = self._features(maths, features["regions"])
+        if self.config.add_grid:
+            return torch.cat([regions, self._features(maths, features["grid_at_boxes"])], dim=2)
+        return regions
+
+
+def region_width(config: ModelConfig, inputs: Inputs) -> int:
+    return inputs.channels["regions"] + (inputs.channels["grid"] if config.add_grid else 0)
+
 
 def first_rows(state: State, count: int) -> State:
     return tuple(each if len(each) == count else each[:count] for each in state)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from featshard.captioner.config import Inputs, ModelConfig
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.base import Captioner, State, Step, Tensors, first_rows, masked_softmax
+from featshard.captioner.models.base import Captioner, State, Step, Tensors, first_rows, masked_softmax, region_width
 from featshard.captioner.models.rows import Packed, Rows
 
 EPSILON = 1e-6
@@ -24,14 +24,17 @@ class Sda(Captioner):
         self.first_of_state, self.second_of_state = (nn.Linear(hidden, gates, bias=False) for _ in range(2))
         self.first_bias = nn.Parameter(torch.zeros(gates))
         self.project_hidden = nn.Linear(hidden, hidden, bias=False)
+        nn.init.eye_(self.project_hidden.weight)  # two small random maps in a row would pass almost nothing on
         if "grid" in config.groups:
+            width = region_width(config, inputs) if "regions" in config.groups else channels["grid"]
             self.grid_key = nn.Linear(channels["grid"], config.attention, bias=False)
             self.grid_query = nn.Linear(hidden, config.attention, bias=False)
-            self.project_attended = nn.Linear(channels[config.groups[-1]], hidden, bias=False)
+            self.project_attended = nn.Linear(width, hidden, bias=False)
         if "regions" in config.groups:
             self.label_embedding = nn.Embedding(inputs.labels, config.embedding)
-            self.widen_label = nn.Linear(config.embedding, channels["regions"], bias=False)
-            self.object_key = nn.Linear(channels["regions"], config.attention, bias=False)
+            nn.init.normal_(self.label_embedding.weight, std=0.3)
+            self.widen_label = nn.Linear(config.embedding, width, bias=False)
+            self.object_key = nn.Linear(width, config.attention, bias=False)
 
     def encode(self, maths: Arithmetic, features: Tensors) -> Tensors:
         whole = maths.drop(maths.linear(self.project_global, self._features(maths, features["global"])))
@@ -41,7 +44,7 @@ class Sda(Captioner):
             memory["grid_keys"] = maths.linear(self.grid_key, memory["grid"])
             memory["grid_directions"] = _direction(memory["grid_keys"])
         if "regions" in self.config.groups:
-            regions = self._features(maths, features["regions"])
+            regions = self._regions(maths, features)
             distinct, places = features["labels"].unique(return_inverse=True)
             labels = maths.linear(self.widen_label, maths.embed(self.label_embedding, distinct))
             keys = [
@@ -92,8 +95,8 @@ class Sda(Captioner):
                 attended, attention["regions"] = self._attend_objects(maths, memory, rows, attention["grid"])
             else:
                 attended = rows.multiply(attention["grid"], memory["grid"])  # (8)
-            summed = maths.linear(self.project_attended, attended, summed)  # (17)
-        return maths.linear(self.second_of_input, maths.drop(summed)), attention
+            summed = summed + maths.drop(maths.linear(self.project_attended, attended))  # (17)
+        return maths.linear(self.second_of_input, summed), attention
 
     def _attend_objects(
         self, maths: Arithmetic, memory: Tensors, rows: Rows, grid_weights: Tensor

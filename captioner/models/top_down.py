@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from featshard.captioner.config import Inputs, ModelConfig
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.base import Captioner, State, Step, Tensors, masked_mean, masked_softmax
+from featshard.captioner.models.base import Captioner, State, Step, Tensors, masked_mean, masked_softmax, region_width
 from featshard.captioner.models.rows import Rows
 
 
@@ -32,8 +32,7 @@ class AdditiveAttention(nn.Module):
 class TopDown(Captioner):
     def __init__(self, config: ModelConfig, inputs: Inputs) -> None:
         super().__init__(config, inputs)
-        hidden, gates, channels = config.hidden, 4 * config.hidden, inputs.channels["regions"]
-        channels += inputs.channels["grid"] if config.add_grid else 0
+        hidden, gates, channels = config.hidden, 4 * config.hidden, region_width(config, inputs)
         width = hidden if config.project_regions else channels
         self.composes = config.name != "updown"
         self.uses_concepts = "concepts" in config.groups
@@ -61,9 +60,7 @@ class TopDown(Captioner):
             self.fusion_of_word = nn.Linear(config.embedding, 1)
 
     def encode(self, maths: Arithmetic, features: Tensors) -> Tensors:
-        regions, mask = self._features(maths, features["regions"]), features["region_mask"]
-        if self.config.add_grid:
-            regions = torch.cat([regions, self._features(maths, features["grid_at_boxes"])], dim=2)
+        regions, mask = self._regions(maths, features), features["region_mask"]
         if self.config.project_regions:
             regions = maths.linear(self.project_regions, regions)  # (2)
             regions = maths.drop(regions.relu() if self.config.rectify_regions else regions)

@@ -105,7 +105,7 @@ class Trainer:
         activity, last = f"{position.stage} epoch {epoch + 1} of {stage.epochs}", time.monotonic()
         for batch, features in zip(remaining, shares, strict=True):
             random = np.random.default_rng([*seed, position.step + 1])
-            learn = self._cross_entropy if position.stage == "xe" else self._self_critical
+            learn = self.cross_entropy if position.stage == "xe" else self.self_critical
             total, count = learn(batch, features, random)
             is_due = self._team.is_leader and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
             (total,) = self._team.add_up(self.model, [total])
@@ -122,8 +122,8 @@ class Trainer:
                 self._save(optimizer)
             self._setting.on_step(activity, position.step, len(batches))
 
-    def _cross_entropy(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
-        """Like `_self_critical`, it leaves this worker's part of the gradient in the model. It returns this
+    def cross_entropy(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
+        """Like `self_critical`, it leaves this worker's part of the gradient in the model. It returns this
         worker's part of the total, and the whole batch's count."""
         targets, setting = self._targets(batch, random), self._setting
         count, own = int((targets != PAD).sum()), targets[self._team.share].to(setting.device)
@@ -135,7 +135,7 @@ class Trainer:
         (loss / count).backward()
         return loss.item(), count
 
-    def _self_critical(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
+    def self_critical(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
         schedule, share, count = self._description.schedule, self._team.share, len(batch) * CAPTIONS_PER_IMAGE
         draws = torch.from_numpy(random.random((len(batch), CAPTIONS_PER_IMAGE, schedule.max_words + 1), np.float32))
         if not len(batch[share]):

@@ -23,13 +23,15 @@ def prepared(model, features):
     return 16 * functional.normalize(roots - roots.mean(-1, keepdim=True), dim=-1)
 
 
+def regions_of(model, image):
+    parts = ("regions", "grid_at_boxes") if model.config.add_grid else ("regions",)
+    return torch.cat([prepared(model, image[part]) for part in parts], 1)
+
+
 def top_down(model, image, tokens):
     config, name = model.config, model.config.name
     zero = (torch.zeros(config.hidden).double(),) * 2
-    regions = prepared(model, image["regions"])
-    if config.add_grid:
-        regions = torch.cat([regions, prepared(model, image["grid_at_boxes"])], 1)
-    regions = regions[image["region_mask"]]
+    regions = regions_of(model, image)[image["region_mask"]]
     if config.project_regions:
         regions = model.project_regions(regions)
     if config.rectify_regions:
@@ -91,7 +93,7 @@ def sda(model, image, tokens):
             attended = cosine_weights(model, model.grid_key(grid), model.grid_query(first[0])) @ grid
             if model.config.name == "sda":
                 labels = model.widen_label(model.label_embedding(image["labels"]))
-                objects = torch.cat([prepared(model, image["regions"]), labels])[image["region_mask"].repeat(2)]
+                objects = torch.cat([regions_of(model, image), labels])[image["region_mask"].repeat(2)]
                 attended = cosine_weights(model, model.object_key(objects), model.grid_key(attended)) @ objects
             x = x + model.project_attended(attended)
         weight = torch.cat([model.second_of_input.weight, model.second_of_state.weight], 1)

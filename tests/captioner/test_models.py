@@ -17,7 +17,7 @@ VARIANTS = [
     *((name, {}) for name in MODELS),
     ("updown", {"project_regions": False}),
     ("cfg", {**SMALL, "add_grid": True}),
-    ("sda", {**SMALL, "cosine_sharpness": 5.0}),
+    ("sda", {**SMALL, "cosine_sharpness": 5.0, "add_grid": True}),
 ]
 TARGETS = torch.tensor(
     [[[4, 5, 2, 0, 0], [8, 7, 6, 3, 2]], [[6, 2, 0, 0, 0], [0] * 5], [[4, 4, 5, 2, 0], [7, 7, 7, 7, 7]]]
@@ -34,7 +34,7 @@ def assert_same_loss_and_gradients(model, found, expected):
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)), strict=True
     ):
         assert theirs.any()
-        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS)
