@@ -61,13 +61,13 @@ def peer_rates(peer: Path, store: FeatureStore, dataset: Dataset, steps: int) ->
     )
     rewards.CiderD_scorer = rewards.CiderD(df="corpus")
     vocabulary, images = dataset.vocabulary(), dataset.split("train")[: 4 * DECODING_BATCH]
-    options = SimpleNamespace(
-        caption_model="updown", vocab=dict.fromkeys(map(str, range(1, len(vocabulary))), ""), vocab_size=len(vocabulary) - 1,
-        input_encoding_size=1000, rnn_size=1000, att_hid_size=512, num_layers=2, drop_prob_lm=0.5, max_length=WORDS,
-        fc_feat_size=2048, att_feat_size=2048, label_smoothing=0, structure_loss_type="", cider_reward_weight=1,
-        bleu_reward_weight=0, sc_sample_method="greedy", sc_beam_size=1, train_sample_method="sample", train_beam_size=1,
-        train_sample_n=PER_IMAGE,
-    )  # fmt: skip
+    sizes = {"input_encoding_size": 1000, "rnn_size": 1000, "att_hid_size": 512, "num_layers": 2, "max_length": WORDS}
+    sizes |= {"fc_feat_size": 2048, "att_feat_size": 2048, "vocab_size": len(vocabulary) - 1}
+    training = {"drop_prob_lm": 0.5, "label_smoothing": 0, "structure_loss_type": "", "train_sample_n": PER_IMAGE}
+    training |= {"cider_reward_weight": 1, "bleu_reward_weight": 0, "sc_sample_method": "greedy", "sc_beam_size": 1}
+    training |= {"train_sample_method": "sample", "train_beam_size": 1}
+    words = dict.fromkeys(map(str, range(1, len(vocabulary))), "")
+    options = SimpleNamespace(caption_model="updown", vocab=words, **sizes, **training)
     model = models.setup(options)
     model.logit.bias.data[0] = -30
     losses, optimizer = wrapper.LossWrapper(model, options), torch.optim.Adam(model.parameters(), 1e-6)

@@ -40,9 +40,7 @@ def main(data: Path, work: Path, models: str, test: bool) -> None:
         for stage in dict.fromkeys(epoch.stage for epoch in report.history):
             epochs = [epoch for epoch in report.history if epoch.stage == stage]
             best, minutes = max(epochs, key=lambda epoch: epoch.cider), sum(epoch.seconds for epoch in epochs) / 60
-            print(
-                f"{name} {stage}: {minutes:.1f} min, validation CIDEr {100 * best.cider:.1f}, bad endings {best.bad_endings:.1%}"
-            )
+            print(f"{name} {stage}: {minutes:.1f} min, validation CIDEr {100 * best.cider:.1f}")
         if test:
             results = work / "captions" / f"{name}.jsonl"
             caption(run, store, results, split="test")

@@ -13,6 +13,9 @@ from featshard.store.errors import FeatshardError
 
 SUFFIXES = (".jsonl", ".csv", ".json")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+START_BYTES = 8192
+# How each of our formats begins. Any other file may be the user's references, or part of a run or a store.
+_OWN_START = re.compile(rb'\{"image":".*","score":-?\d|\[\n(\{"image_id":|\])|\xef\xbb\xbfimage,caption,score')
 _COCO_NAME = re.compile(r"(COCO_[a-z]+\d{4}_)?\d{12}")
 
 
@@ -34,6 +37,11 @@ def check_output(path: Path, n_best: int) -> None:
         raise FeatshardError(f"{path}: give a file name that ends in {', '.join(SUFFIXES)}.")
     if n_best > 1 and path.suffix.lower() == ".json":
         raise FeatshardError(f"{path}: COCO's format has one caption for each image. Use .jsonl or .csv with --n-best.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            start = file.read(START_BYTES)
+        if not _OWN_START.match(start):
+            raise FeatshardError(f"{path} exists and is not a file that `featshard caption` wrote. Give another name.")
 
 
 def encoded(captions: Iterable[Caption], suffix: str, n_best: int) -> Iterator[bytes]:

@@ -56,6 +56,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True):
     weight_decay: float = 0.0
     clip_value: float | None = None
     label_smoothing: float = 0.0
+    temperature: float = 1.0  # of the self-critical samples; below 1 they stay near the captions that search finds
 
 
 class Schedule(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,7 +92,8 @@ def default_schedule(name: ModelName, size: Size) -> Schedule:
         xe = Stage(
             epochs=5, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
         )
-        scst = Stage(epochs=2, images=32, learning_rate=2e-4, decay="linear", patience=3)
+        epochs = 4 if name.startswith("sda") else 2
+        scst = Stage(epochs=epochs, images=32, learning_rate=2e-4, decay="linear", patience=3, temperature=0.5)
         return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)
     if name.startswith("sda"):
         xe = scst = Stage(epochs=30, images=16, learning_rate=1e-4, patience=5, optimizer="rmsprop", clip_value=0.1)

@@ -54,7 +54,8 @@ def beam_search(step: Stepper, settings: SearchSettings) -> Found:
         history = torch.cat([history[origins], tokens.view(-1, 1)], dim=1)
         running = (tokens != END) & (tokens != PAD) & scores.isfinite()
         if not settings.length_penalty:  # scores only fall, so finished beams in front stay there
-            running &= running[:, : settings.n_best].any(dim=1, keepdim=True)
+            beaten = running & ~running[:, : settings.n_best].any(dim=1, keepdim=True)
+            scores, running = scores.masked_fill(beaten, -torch.inf), running & ~beaten
         row_of_place = torch.zeros_like(origins).index_copy_(0, places, torch.arange(len(places), device=device))
         places = running.flatten().nonzero()[:, 0]
         if not len(places):
@@ -63,7 +64,7 @@ def beam_search(step: Stepper, settings: SearchSettings) -> Found:
     return _best_first(Found(history.view(images, beam, -1), scores), settings)
 
 
-def sample(step: Stepper, draws: Tensor, settings: SearchSettings) -> Found:
+def sample(step: Stepper, draws: Tensor, settings: SearchSettings, temperature: float = 1.0) -> Found:
     """`draws` is (images, captions, max_words + 1) uniform numbers, which decide the words."""
     images, count, steps = draws.shape
     history = torch.full((images * count, steps), PAD, device=step.device)
@@ -74,7 +75,7 @@ def sample(step: Stepper, draws: Tensor, settings: SearchSettings) -> Found:
         log_probabilities = _allowed(
             step(Rows(places, images, count), tokens, parents), history[places, :position], settings
         )
-        tokens = _draw(log_probabilities, draw[places], settings.nucleus or 1)
+        tokens = _draw(log_probabilities / temperature, draw[places], settings.nucleus or 1)
         history[places, position] = tokens
         scores[places] += log_probabilities.gather(1, tokens[:, None])[:, 0].to(scores.dtype)
         parents = (tokens != END).nonzero()[:, 0]

@@ -21,7 +21,7 @@ from featshard.pipelines.caption_worker import CaptionJob, load_decoder
 from featshard.pipelines.originals import original_photo
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.run_features import RunFeatures
-from featshard.store import FeatshardError, FeatureStore
+from featshard.store import FeatureStore
 
 PHOTO_SIDE = 400
 HEAT_SIDE = 56
@@ -45,8 +45,7 @@ def draw_pictures(
                 photo, *explain(run, decoder, job.store, each), folder / f"{quote(each.image, safe=' ')[-240:]}.png"
             )
     if sheet:
-        if (path := user_path(sheet)).suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise FeatshardError(f"{path}: end the sheet's name in .png, .pdf or .svg.")
+        path = user_path(sheet)
         columns = [("+".join(each.folder.name for each in job.runs), captions)]
         columns += [(rival.folder.name, replace(job, runs=[rival]).worker(None).caption(ids)) for rival in rivals]
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from featshard.extract.recipe import BACKBONE_GROUPS, DETECTOR_GROUPS, make_reci
 from featshard.extract.settings import ModelSettings
 from featshard.pipelines.extraction import extract
 from featshard.pipelines.run_features import RunFeatures, check_same_recipe, stored_versions
-from featshard.pipelines.scanning import printable
+from featshard.pipelines.scanning import printable, scan
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.snapshot import Failure
 from featshard.store.versions import Version
@@ -24,8 +24,8 @@ from featshard.store.versions import Version
 
 def extract_for_runs(
     runs: Sequence[Run], source: Path, work: Path, weights: Mapping[str, Path | None], **options: Any
-) -> tuple[Path, list[Failure]]:
-    """The store, made in the folder `work`, and the failed inputs.
+) -> tuple[Path, list[str], list[Failure]]:
+    """The store, made in the folder `work`; the ids of the source's present images; and the failed inputs.
     `weights` are the user's options for weights that have moved since training."""
     versions = {group: version for run in runs for group, version in stored_versions(run).items()}
     settings = _settings_of(runs[0], versions)
@@ -38,15 +38,19 @@ def extract_for_runs(
     # Named after its job, so that what another, interrupted job left there is not taken for it.
     job = [printable(str(source.absolute())), *(version.id for version in versions.values())]
     store = work / f"{xxh3_64_hexdigest(repr(job).encode())}.store"
-    return store, extract(source, store, **arguments, **options).failures
+    failures = extract(source, store, **arguments, **options).failures
+    present = {file.id for file in scan([source], None)}.difference(failure.id for failure in failures)
+    return store, sorted(present.intersection(FeatureStore.open(store).ids())), failures
 
 
-def images_to_caption(runs: Sequence[Run], store: FeatureStore, split: str | None, images: Sequence[str]) -> list[str]:
+def images_to_caption(
+    runs: Sequence[Run], store: FeatureStore, available: list[str], split: str | None, images: Sequence[str]
+) -> list[str]:
     features = [RunFeatures(run, store) for run in runs]
     if images:
         ids = list(dict.fromkeys(store.image(name).id for name in images))
     elif split:
-        wanted, finder = runs[0].splits()[split], ImageFinder(list(store.ids()), store.path)
+        wanted, finder = runs[0].splits()[split], ImageFinder(available, store.path)
         found = {name: finder.find(name, runs[0].folder) for name in wanted}
         if missing := [name for name, image in found.items() if image is None]:
             raise FeatshardError(
@@ -54,7 +58,7 @@ def images_to_caption(runs: Sequence[Run], store: FeatureStore, split: str | Non
             )
         ids = list(dict.fromkeys(filter(None, found.values())))
     else:
-        ids = list(store.ids())
+        ids = available
     for each in features:
         each.require(ids)
     return ids

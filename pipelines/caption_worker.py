@@ -39,7 +39,8 @@ class CaptionJob:
     images: int
 
     def worker(self, cores: int | None) -> "CaptionWorker":
-        return CaptionWorker(self, cores or torch.get_num_threads())
+        with memory_checked():
+            return CaptionWorker(self, cores or torch.get_num_threads())
 
 
 def load_decoder(run: Run, runtime: Runtime, *, tabulate: bool) -> Decoder:

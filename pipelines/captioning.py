@@ -24,6 +24,7 @@ from featshard.pipelines.caption_worker import CaptionJob
 from featshard.pipelines.executor import check_choice, check_placement, open_pool
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.scanning import check_sources
 from featshard.pipelines.scheduler import Scheduler
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
@@ -73,21 +74,27 @@ def caption(
     members = _open_ensemble(runs if isinstance(runs, list | tuple) else [runs])  # type: ignore[list-item]
     rivals = [Run.open(user_path(each)) for each in beside]
     target, origin = None if output is None else user_path(output).absolute(), user_path(source)
+    check_sources([origin], None)
     if target:
         check_output(target, search.n_best)
+    if sheet and Path(sheet).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise FeatshardError(f"{sheet}: end the sheet's name in .png, .pdf or .svg.")
     if (rivals and not sheet) or (split and images):
         raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
     with _work_folder(target) as work:
         failures: list[Failure] = []
-        if not (origin / MANIFEST).exists():
+        if (origin / MANIFEST).exists():
+            store = FeatureStore.open(origin)
+            available = list(store.ids())
+        else:
             moved = {"detector_weights": detector_weights, "backbone_weights": backbone_weights}
             weights = {option: None if path is None else user_path(path) for option, path in moved.items()}
             placement = {"workers": workers, "address": address, "device": device, "precision": precision}
-            origin, failures = extract_for_runs(
+            origin, available, failures = extract_for_runs(
                 [*members, *rivals], origin, work, weights, reporter=reporter, **placement
             )
-        store = FeatureStore.open(origin)
-        ids = images_to_caption([*members, *rivals], store, split, images) if len(store) else []
+            store = FeatureStore.open(origin)
+        ids = images_to_caption([*members, *rivals], store, available, split, images) if available else []
         if (attention or sheet) and len(ids) > MOST_PICTURES:
             raise FeatshardError(
                 f"Pictures are for at most {MOST_PICTURES} images, not {len(ids):,}. Choose some with --image."

@@ -86,6 +86,10 @@ def resumed(existing: Run, wanted: RunDescription) -> RunDescription:
     """What goes on in a folder that holds a run. It keeps its concepts if the store has newer ones, and
     its self-critical settings can change until that stage has begun. Any other difference is refused."""
     stored = existing.description
+    if (existing.folder / run_folder.WEIGHTS).exists() and not (existing.folder / run_folder.CHECKPOINT).exists():
+        raise FeatshardError(
+            f"{existing.folder} holds a trained run without its {run_folder.CHECKPOINT}. Give a new folder."
+        )
     if "concepts" in stored.features and "concepts" in wanted.features:
         features = wanted.features | {"concepts": stored.features["concepts"]}
         wanted = replace(

@@ -80,10 +80,6 @@ def train(
         reporter.message(note)
     if min(len(dataset.split("train")), len(dataset.split("val"))) < 2:
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
-    if not isinstance(model, ModelConfig):
-        ids = {image.id for image in dataset.images}
-        model = model_config(name, size, has_grid="grid" in features.groups() and ids <= set(features.ids("grid")))
-    wanted = run_setup.describe_run(features, dataset, model, schedule, seed)
 
     def on_epoch(epoch: Epoch) -> None:
         figure = "loss" if epoch.stage == "xe" else "reward"
@@ -93,6 +89,10 @@ def train(
         )
 
     with run_setup.claimed(folder) as existing:
+        if not isinstance(model, ModelConfig):
+            has_grid = "grid" in (existing.description.features if existing else features.groups())
+            model = model_config(name, size, has_grid=has_grid)
+        wanted = run_setup.describe_run(features, dataset, model, schedule, seed)
         current = Run(folder, run_setup.resumed(existing, wanted) if existing else wanted)
         concepts = ConceptRecipe.of_store(snapshot) if "concepts" in model.groups and not existing else None
         if concepts:

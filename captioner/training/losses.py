@@ -1,6 +1,7 @@
 """The two stages' losses, as sums, so that workers' gradients add up to the whole batch's."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +19,16 @@ from featshard.captioner.search_settings import SearchSettings
 CPU_CHUNK = 192
 
 
+class _Distribution(NamedTuple):
+    temperature: float = 1.0
+    banned: Sequence[int] = ()
+    smoothing: float = 0.0
+
+
 def cross_entropy(model: Captioner, maths: Arithmetic, features: Tensors, targets: Tensor, smoothing: float) -> Tensor:
     """`targets` is (images, captions, steps)."""
     captions = Packed.of(targets, START, PAD)
-    return _surprises(model, maths, features, captions, smoothing, banned=[]).sum()
+    return _surprises(model, maths, features, captions, _Distribution(smoothing=smoothing)).sum()
 
 
 def self_critical(
@@ -33,12 +40,13 @@ def self_critical(
     draws: Tensor,
     reward: CiderReward,
     baseline: Baseline,
+    temperature: float,
 ) -> tuple[Tensor, float]:
     """The loss, and the samples' total reward. `images` are the reward's indexes, and `draws` is (images,
     samples, steps). Sampling and scoring both run without dropout, so the gradient is the sampler's own."""
     settings = SearchSettings(beam=1, max_words=draws.shape[2] - 1)
     step = ModelStepper(Decoder(model, dtype, tabulate=False), features)
-    samples = sample(step, draws, settings).tokens
+    samples = sample(step, draws, settings, temperature).tokens
     count = samples.shape[1]
     rewards = reward(samples.flatten(0, 1).cpu(), images.repeat(count)).reshape(-1, count)
     if baseline == "greedy":
@@ -49,32 +57,31 @@ def self_critical(
 
     # The end token at the limit was forced, not chosen.
     captions = Packed.of(samples[:, :, :-1], START, PAD)
-    surprises = _surprises(model, Arithmetic(dtype), features, captions, 0.0, banned=NEVER_SAID)
+    surprises = _surprises(model, Arithmetic(dtype), features, captions, _Distribution(temperature, NEVER_SAID))
     return surprises @ advantages[captions.tokens.places // len(captions.sizes)].to(surprises.dtype), float(
         rewards.sum()
     )
 
 
 def _surprises(
-    model: Captioner, maths: Arithmetic, features: Tensors, captions: Packed, smoothing: float, banned: list[int]
+    model: Captioner, maths: Arithmetic, features: Tensors, captions: Packed, distribution: _Distribution
 ) -> Tensor:
     """Each packed token's cross-entropy. On a processor, a few tokens at a time: all the logits at once
     would not fit its cache."""
     hidden = model(maths, features, captions)
     size = len(hidden) if hidden.is_cuda else CPU_CHUNK
     chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
-    return torch.cat(
-        [_Surprise.apply(model.logits(maths, part), targets, smoothing, banned) for part, targets in chunks]
-    )
+    return torch.cat([_Surprise.apply(model.logits(maths, part), targets, distribution) for part, targets in chunks])
 
 
 class _Surprise(torch.autograd.Function):
     """Cross-entropy that works out its gradient at once, while the probabilities are in the cache."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, smoothing: float, banned: list[int]) -> Tensor:
-        exact = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
-        exact[:, banned] = -torch.inf
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, distribution: _Distribution) -> Tensor:
+        temperature, banned, smoothing = distribution
+        exact = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+        exact[:, list(banned)] = -torch.inf
         log_probabilities, rows = exact.log_softmax(dim=1), torch.arange(len(targets), device=targets.device)
         surprises, gradient = -log_probabilities[rows, targets], exact.softmax(dim=1)
         if smoothing:
@@ -82,9 +89,10 @@ class _Surprise(torch.autograd.Function):
             gradient -= smoothing / logits.shape[1]
         gradient[rows, targets] -= 1 - smoothing
         ctx.save_for_backward(gradient.to(logits.dtype))
+        ctx.temperature = temperature
         return surprises
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None]:
         (gradient,) = ctx.saved_tensors
-        return gradient * weights[:, None].to(gradient.dtype), None, None, None
+        return gradient * (weights[:, None] / ctx.temperature).to(gradient.dtype), None, None

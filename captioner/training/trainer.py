@@ -65,7 +65,7 @@ class Trainer:
     def run(self) -> None:
         schedule = self._description.schedule
         if self._position.stage == "xe":
-            self._run_stage(schedule.xe, resuming=self._checkpoint.exists())
+            self._run_stage(schedule.xe, resuming=bool(self._position.step or self._position.history))
         if schedule.scst.epochs:
             resuming = self._position.stage == "scst"
             if not resuming:
@@ -90,6 +90,8 @@ class Trainer:
         optimizer = make_optimizer(self.model, stage)
         if resuming:
             checkpoint.load_checkpoint(self._checkpoint, self.model, optimizer)
+        elif self._team.is_leader and self._position.stage == "xe":
+            self._save(optimizer)  # so that there are never weights without a checkpoint
         while not _is_over(stage, self._position.epochs_of(self._position.stage)):
             self._train_epoch(stage, optimizer)
             self._end_epoch(optimizer)
@@ -148,9 +150,10 @@ class Trainer:
             draws=draws[share],
             reward=self._reward,
             baseline=schedule.baseline,
+            temperature=schedule.scst.temperature,
         )
         (loss / count).backward()
-        return reward, count
+        return reward if loss.isfinite() else math.nan, count
 
     @cached_property
     def _reward(self) -> CiderReward:

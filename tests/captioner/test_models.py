@@ -74,15 +74,17 @@ def test_the_self_critical_gradient(name, baseline):
     model, features, images = tiny_model(name), tiny_features(), np.array([7, 3, 9])
     draws, settings = torch.rand(3, 4, 7), SearchSettings(beam=1, max_words=6)
     step = ModelStepper(Decoder(model, torch.float64, tabulate=False), features)
-    samples, greedy = sample(step, draws, settings).tokens, beam_search(step, settings).tokens[:, 0]
+    samples, greedy = sample(step, draws, settings, 0.8).tokens, beam_search(step, settings).tokens[:, 0]
     rewards, expected = reward(samples.flatten(0, 1), images.repeat(4)).reshape(3, 4), 0
     for row, (image, tokens) in enumerate(captions_of(samples[:, :, :6])):
         others = np.delete(rewards[image], row % 4).mean() if baseline == "mean" else reward(greedy, images)[image]
-        logits = literal_logits(model, features, image, tokens).index_fill(1, torch.tensor(NEVER_SAID), -torch.inf)
+        logits = (
+            literal_logits(model, features, image, tokens).index_fill(1, torch.tensor(NEVER_SAID), -torch.inf) / 0.8
+        )
         expected += (rewards.flat[row] - others) * functional.cross_entropy(
             logits, torch.tensor(tokens), reduction="sum"
         )
-    options = {"images": images, "draws": draws, "reward": reward, "baseline": baseline}
+    options = {"images": images, "draws": draws, "reward": reward, "baseline": baseline, "temperature": 0.8}
     found, total = losses.self_critical(model, torch.float64, features, **options)
     assert (samples == END).any(dim=2).all()
     assert total == pytest.approx(rewards.sum())

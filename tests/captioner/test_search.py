@@ -80,6 +80,17 @@ def test_sampling_follows_the_nucleus(nucleus, shares):
     assert (words.bincount(minlength=8)[4:] / 2000).tolist() == pytest.approx(shares, abs=0.002)
 
 
+def test_ties_never_bring_an_unfinished_beam_to_the_front():
+    class Coarse:
+        image_count, device = 2000, torch.device("cpu")
+
+        def __call__(self, rows, tokens, parents):
+            return -torch.randint(1, 4, (len(rows), 8)).float()
+
+    torch.manual_seed(0)
+    assert (beam_search(Coarse(), SearchSettings(beam=5)).tokens == END).any(dim=2).all()
+
+
 def test_an_ensemble_averages_probabilities():
     together = EnsembleStepper([Fixed(0.9, 0.1), Fixed(0.3, 0.7)])(
         Rows(torch.tensor([0]), 1, 1), torch.tensor([START]), None

@@ -29,6 +29,7 @@ def home(tmp_path_factory):
 def test_every_format_evaluates_alike(home, tmp_path):
     scores = []
     for name in ("out.jsonl", "out.csv", "out.json"):
+        caption(home / "cfg", home / "store", tmp_path / name, split="val")
         assert caption(home / "cfg", home / "store", tmp_path / name, split="test").captioned == 9
         scores.append(
             json.loads(featshard("evaluate", tmp_path / name, "--references", home / "captions.json", "--json").stdout)[
@@ -95,6 +96,11 @@ def test_what_a_run_cannot_caption(home, tmp_path):
         caption(home / "store", home / "store")
     with pytest.raises(FeatshardError, match=r"ends in \.jsonl"):
         caption(home / "cfg", home / "store", tmp_path / "out.txt")
+    for precious in (home / "captions.json", home / "cfg" / "run.json", home / "cfg" / "metrics.jsonl"):
+        with pytest.raises(FeatshardError, match="Give another name"):
+            caption(home / "cfg", home / "store", precious)
+    with pytest.raises(FeatshardError, match="does not exist"):
+        caption(home / "cfg", tmp_path / "typo")
     damaged = shutil.copytree(home / "cfg", tmp_path / "damaged")
     (damaged / "weights.safetensors").write_bytes(b"cut")
     with pytest.raises(FeatshardError, match=r"weights\.safetensors is damaged"):
@@ -131,6 +137,9 @@ def test_photographs_are_captioned_as_from_the_store_and_drawn(tmp_path):
     assert caption(tmp_path / "cfg", folder / "2.png", **drawings).captions == from_store
     for picture in (*tmp_path.glob("attention/*.png"), *tmp_path.glob("grid/*.png"), tmp_path / "sheet.png"):
         assert len(Image.open(picture).getcolors(10**6)) > 500
+    with pytest.raises(FeatshardError, match="no image 'typo'"):
+        caption(tmp_path / "sda-gs", folder, tmp_path / "out.csv", images=["typo"])
+    (folder / "0.png").rename(folder / "renamed.png")
     (folder / "empty.jpg").touch()
     assert (
         "Captioned 6, failed 1"

@@ -130,6 +130,9 @@ def test_the_command_trains_once_and_never_overwrites(world, tmp_path):
         train(*world, tmp_path / "run", model="updown", **options)
     with pytest.raises(FeatshardError, match="images and captions"):
         train(store, write_captions(captions, range(44), range(45, 54), []), tmp_path / "run", model="cfg", **options)
+    (tmp_path / "run" / "checkpoint.safetensors").unlink()
+    with pytest.raises(FeatshardError, match="without its checkpoint"):
+        train(*world, tmp_path / "run", model="cfg", **options)
     with pytest.raises(FeatshardError, match="holds other files"):
         train(*world, store, model="cfg", **options)
 
