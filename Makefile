@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 DETECTRON_ENV ?= .venv-detectron2
 BIN := $(VENV)/bin
-PACKAGES := store extract captioner pipelines cli
+PACKAGES := store extract captioner pipelines service cli
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find $(PACKAGES) -type d -not -name __pycache__)
 EDITABLE := --config-settings editable_mode=strict -e
 PIP_INSTALL := PYTHONWARNINGS=ignore $(BIN)/python -m pip install --quiet
 
-.PHONY: install demo lint test test-detectron2
+.PHONY: install demo lint test test-detectron2 drill
 
 install: $(VENV)/.linked
 
@@ -40,6 +40,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+drill: install
+	DRILL_KILLS=200 $(BIN)/pytest --capture=no tests/drill tests/pipelines/test_ray.py
 
 $(DETECTRON_ENV)/.dependencies: setup.cfg pyproject.toml
 	test -x $(DETECTRON_ENV)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(DETECTRON_ENV)) \

@@ -38,7 +38,6 @@ from featshard.pipelines import caption, run_setup
 from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training_worker import captioner_runtime
 from featshard.store import FeatureStore
-from featshard.store.snapshot import Snapshot
 
 IMAGES, PER_IMAGE, WORDS, DECODING_BATCH = 16, 5, 16, 50
 
@@ -106,7 +105,7 @@ def our_rates(name: str, store: FeatureStore, dataset: Dataset, steps: int) -> l
     runtime, images = captioner_runtime("cpu", "auto"), dataset.split("train")
     with tempfile.TemporaryDirectory() as folder:
         run = run_folder.Run(Path(folder), run_setup.describe_run(store, dataset, config, schedule, 0))
-        run_setup.begin_run(run, dataset, ConceptRecipe.of_store(Snapshot(store.path)))
+        run_setup.begin_run(run, dataset, ConceptRecipe.of_store(store.snapshot))
         setting = Setting(
             read=None, device=runtime.device, dtype=runtime.dtype, team=Team(), on_step=None, on_epoch=None
         )
@@ -124,7 +123,7 @@ def our_rates(name: str, store: FeatureStore, dataset: Dataset, steps: int) -> l
         xe = PER_IMAGE * rate(partial(learn, trainer.cross_entropy), IMAGES, steps)
         scst = rate(partial(learn, trainer.self_critical), IMAGES, steps // 2)
         save_weights(run.folder / run_folder.WEIGHTS, trainer.model)
-        report = caption(run.folder, store.path, split="val", search=SearchSettings(max_words=WORDS), device="cpu")
+        report = caption(run.folder, store.location, split="val", search=SearchSettings(max_words=WORDS), device="cpu")
     return [xe, scst, report.captioned / report.seconds, peak_gigabytes()]
 
 

@@ -90,10 +90,10 @@ def model_config(name: ModelName, size: Size, *, has_grid: bool) -> ModelConfig:
 def default_schedule(name: ModelName, size: Size) -> Schedule:
     if size == "small":
         xe = Stage(
-            epochs=5, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
+            epochs=6, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
         )
-        epochs = 4 if name.startswith("sda") else 2
-        scst = Stage(epochs=epochs, images=32, learning_rate=2e-4, decay="linear", patience=3, temperature=0.5)
+        epochs = 7 if name.startswith("sda") else 4
+        scst = Stage(epochs=epochs, images=32, learning_rate=2e-4, decay="linear", patience=4, temperature=0.5)
         return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)
     if name.startswith("sda"):
         xe = scst = Stage(epochs=30, images=16, learning_rate=1e-4, patience=5, optimizer="rmsprop", clip_value=0.1)

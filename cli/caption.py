@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import EXIT_SOME_FAILED, PATH, json_option, placement_options
+from featshard.cli.options import PATH, cache_options, json_option, moved_weights_options, placement_options
 
 
 @click.command("caption")
 @click.argument("run", type=PATH)
-@click.argument("source", type=PATH)
+@click.argument("source")
 @click.option(
     "-o",
     "--output",
@@ -31,27 +31,25 @@ from featshard.cli.options import EXIT_SOME_FAILED, PATH, json_option, placement
 @click.option("--attention", type=PATH, metavar="DIR", help="Draw where the model looked for each word.")
 @click.option("--sheet", type=PATH, metavar="PICTURE", help="Draw the photographs with their captions.")
 @click.option("--beside", multiple=True, type=PATH, metavar="RUN", help="Add this run's captions to the sheet.")
-@click.option("--detector-weights", type=PATH, metavar="DIR", help="For photographs, if local weights have moved.")
-@click.option("--backbone-weights", type=PATH, help="Likewise.")
+@moved_weights_options
+@cache_options
 @placement_options
 @json_option
-def command(run: Path, source: Path, partners: tuple[Path, ...], as_json: bool, **options: Any) -> None:
-    """Caption a store, a folder or one image. With -o, the same command resumes."""
+def command(run: Path, source: str, partners: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """Caption a store, a store's URL, a folder or one image. With -o, the same command resumes."""
     from featshard.captioner.search_settings import SearchSettings
-    from featshard.cli.terminal import failure_lines, print_json, say, say_list, terminal_reporter
+    from featshard.cli.terminal import conclude, say, terminal_reporter
 
     search = SearchSettings(**{name: options.pop(name) for name in SearchSettings.__struct_fields__})
     from featshard.pipelines import caption
+    from featshard.store import FeatureStore
+    from featshard.store.opening import is_url
 
+    cache = {name: options.pop(name) for name in ("cache", "cache_gigabytes")}
+    images = FeatureStore.open(source, **cache) if is_url(source) else source
     with terminal_reporter() as reporter:
-        report = caption([run, *partners], source, search=search, reporter=reporter, **options)
-    say(f"Captioned {report.captioned:,}, failed {report.failed:,} ({report.seconds:.1f} s)", err=True)
-    say_list(failure_lines(report.failures), err=True)
-    if as_json:
-        print_json(report)
-    else:
-        for each in report.captions:
-            for text in (each.caption, *(other.caption for other in each.alternatives)):
-                say(f"{each.image}: {text}")
-    if report.failed:
-        raise SystemExit(EXIT_SOME_FAILED)
+        report = caption([run, *partners], images, search=search, reporter=reporter, **options)
+    for each in () if as_json else report.captions:
+        for text in (each.caption, *(other.caption for other in each.alternatives)):
+            say(f"{each.image}: {text}")
+    conclude(f"Captioned {report.captioned:,}", report, as_json)

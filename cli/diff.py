@@ -1,16 +1,15 @@
 from functools import partial
-from pathlib import Path
 
 import click
 
-from featshard.cli.options import PATH, json_option
+from featshard.cli.options import json_option
 
 
 @click.command("diff")
-@click.argument("first", type=PATH)
-@click.argument("second", type=PATH)
+@click.argument("first")
+@click.argument("second")
 @json_option
-def command(first: Path, second: Path, as_json: bool) -> None:
+def command(first: str, second: str, as_json: bool) -> None:
     """Compare two stores by group: cosine, box agreement, missing images and recipes."""
     from featshard.cli.terminal import print_json, say, say_list, terminal_reporter
     from featshard.store import FeatureStore

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import EXIT_SOME_FAILED, PATH, json_option, placement_options
+from featshard.cli.options import PATH, json_option, output_store_option, placement_options
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS
 
 
@@ -22,7 +22,7 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
 
 @click.command("extract")
 @click.argument("sources", nargs=-1, required=True, type=PATH)
-@click.option("-o", "--output", "store", required=True, type=PATH, metavar="STORE", help="The store to make or add to.")
+@output_store_option
 @click.option(
     "--preset",
     type=click.Choice(list(PRESETS)),
@@ -47,17 +47,9 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
 
     Only what the store lacks is computed, so the same command resumes an interrupted job.
     """
-    from featshard.cli.terminal import failure_lines, print_json, say, say_list, terminal_reporter
+    from featshard.cli.terminal import conclude, terminal_reporter
     from featshard.pipelines import extract
 
     with terminal_reporter() as reporter:
         report = extract(sources, store, reporter=reporter, **options)
-    say(
-        f"Extracted {report.extracted:,}, cached {report.cached:,}, failed {report.failed:,} ({report.seconds:.1f} s)",
-        err=True,
-    )
-    say_list(failure_lines(report.failures), err=True)
-    if as_json:
-        print_json(report)
-    if report.failed:
-        raise SystemExit(EXIT_SOME_FAILED)
+    conclude(f"Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

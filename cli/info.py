@@ -1,14 +1,12 @@
-from pathlib import Path
-
 import click
 
-from featshard.cli.options import json_option, store_argument
+from featshard.cli.options import json_option, store_or_url_argument
 
 
 @click.command("info")
-@store_argument
+@store_or_url_argument
 @json_option
-def command(store: Path, as_json: bool) -> None:
+def command(store: str, as_json: bool) -> None:
     """Describe a store: its images, groups, recipes and failed inputs."""
     from featshard.cli.terminal import failure_lines, print_json, say, say_list
     from featshard.pipelines.reporting import format_bytes
@@ -20,14 +18,14 @@ def command(store: Path, as_json: bool) -> None:
         print_json(summary)
         return
     say(f"{summary.path}: {summary.images:,} images, {format_bytes(summary.bytes)}, format {summary.format}")
-    say_list([f"{source.name}/ from {source.folder}" for source in summary.sources])
+    say_list([f"{source.name + '/' if source.name else 'imported'} from {source.folder}" for source in summary.sources])
     others = [("not current", version) for version in summary.other_versions]
     for title, version in [*summary.groups.items(), *others]:
         say(f"\n{title}: {version.images:,} images, {format_bytes(version.bytes)} in {version.shards:,} shards")
         rows = [
             ("version", version.version),
             ("fields", ", ".join(f"{name} {layout}" for name, layout in version.fields.items())),
-            ("records", ", ".join(f"{count:,} on {how}" for how, count in version.records_by_precision.items())),
+            ("records", ", ".join(f"{count:,} ({how})" for how, count in version.records_by_precision.items())),
             *version.models.items(),
             *recipe_settings(version.recipe),
         ]

@@ -10,8 +10,13 @@ COMMANDS = (
     "info",
     "show",
     "verify",
+    "repair",
     "diff",
     "vacuum",
+    "import",
+    "export",
+    "serve",
+    "mirror",
     "dataset",
     "train-concepts",
     "borrow-concepts",
@@ -29,7 +34,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"featshard.cli.{cmd_name.replace('-', '_')}").command
+        module = "import_" if cmd_name == "import" else cmd_name.replace("-", "_")
+        command: click.Command = import_module(f"featshard.cli.{module}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -7,20 +7,43 @@ from typing import TypeVar
 import click
 
 from featshard.extract.settings import DEVICES, PRECISIONS
+from featshard.store.formats import FORMATS
 
 Command = TypeVar("Command", bound=Callable[..., object])
-EXIT_SOME_FAILED = 3
 PATH = click.Path(path_type=Path, readable=False)  # the jobs say what is wrong with a path
 store_argument = click.argument("store", type=PATH)
+store_or_url_argument = click.argument("store")  # text: a path would lose one of a URL's slashes
+output_store_option = click.option(
+    "-o", "--output", "store", required=True, type=PATH, metavar="STORE", help="The store to make or add to."
+)
+format_option = click.option("--format", required=True, type=click.Choice(FORMATS, case_sensitive=False))
 device_option = click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 _workers = click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
 _address = click.option(
     "--address", metavar="RAY_ADDRESS", help="Join this Ray cluster instead of starting a private one."
 )
-_precision = click.option("--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True)
+precision_option = click.option("--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True)
 
 
 def placement_options(command: Command) -> Command:
     """Adds the parameters `workers`, `address`, `device` and `precision`."""
-    return _workers(_address(device_option(_precision(command))))
+    return ray_options(device_option(precision_option(command)))
+
+
+def ray_options(command: Command) -> Command:
+    """Adds the parameters `workers` and `address`."""
+    return _workers(_address(command))
+
+
+def moved_weights_options(command: Command) -> Command:
+    """Adds the parameters `detector_weights` and `backbone_weights`."""
+    detector = click.option("--detector-weights", type=PATH, metavar="DIR", help="If local weights have moved.")
+    return detector(click.option("--backbone-weights", type=PATH, help="Likewise.")(command))
+
+
+def cache_options(command: Command) -> Command:
+    """Adds the parameters `cache` and `cache_gigabytes`."""
+    folder = click.option("--cache", type=PATH, metavar="DIR", help="Keep what comes from a store's URL here.")
+    size = click.option("--cache-gigabytes", type=float, metavar="N", help="The cache's limit.  [default: 20]")
+    return folder(size(command))

@@ -15,7 +15,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from featshard.pipelines.reporting import Reporter
 
 LOG_EVERY_SECONDS = 15
+SHOW_EVERY_SECONDS = 0.1
 LISTED = 20
+EXIT_SOME_FAILED = 3
 
 
 class TerminalReporter(Reporter):
@@ -24,20 +26,27 @@ class TerminalReporter(Reporter):
     def __init__(self, bar: Progress) -> None:
         self._bar = bar
         self._activities: dict[str, TaskID] = {}
-        self._logged_at = time.monotonic()
+        self._logged_at, self._shown_at = time.monotonic(), 0.0
 
     def message(self, text: str) -> None:
         self._bar.console.out(plain(text), highlight=False)
 
-    def progress(self, activity: str, done: int, total: int) -> None:
+    def count(self, activity: str, done: int) -> None:
+        self.progress(activity, done, None)
+
+    def progress(self, activity: str, done: int, total: int | None) -> None:
         if activity not in self._activities:
             for earlier in self._activities.values():
                 self._bar.update(earlier, visible=False)
             self._activities[activity] = self._bar.add_task(activity, total=total, status="")
         task = self._bar.tasks[self._activities[activity]]
-        status = f"{done:,}/{total:,}"
-        if task.speed:
-            status += f", {task.speed:,.1f}/s, {timedelta(seconds=round((total - done) / task.speed))} left"
+        if done != total and time.monotonic() - self._shown_at < SHOW_EVERY_SECONDS:
+            return
+        self._shown_at = time.monotonic()
+        status = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+        if speed := task.speed:
+            status += f", {speed:,.1f}/s"
+            status += "" if total is None else f", {timedelta(seconds=round((total - done) / speed))} left"
         self._bar.update(task.id, completed=done, total=total, status=status)
         if not self._bar.console.is_terminal and time.monotonic() - self._logged_at > LOG_EVERY_SECONDS:
             self._logged_at = time.monotonic()
@@ -82,3 +91,22 @@ def failure_lines(failures: Iterable[Any]) -> list[str]:
 
 def print_json(value: Any) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+
+
+def conclude(done: str, report: Any, as_json: bool) -> None:
+    """End a job that may have failed for some of its inputs."""
+    say(f"{done}, failed {report.failed:,} ({report.seconds:.1f} s)", err=True)
+    say_list(failure_lines(report.failures), err=True)
+    if as_json:
+        print_json(report)
+    if report.failed:
+        raise SystemExit(EXIT_SOME_FAILED)
+
+
+def say_damage(damage: Iterable[Any]) -> None:
+    for each in damage:
+        lost = (
+            f"Images that lost their {each.group}: {len(each.images):,}" if each.group else "Its other copy is intact."
+        )
+        say(f"{each.file} {each.problem}. {lost}")
+        say_list(each.images)

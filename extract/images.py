@@ -70,6 +70,18 @@ def is_image_file(path: str) -> bool:
     return True
 
 
+def suffix_of(path: Path) -> str:
+    """The usual one for a readable file's format."""
+    with Image.open(path, formats=FORMATS) as image:
+        return (
+            ".jpg"
+            if image.format in ("JPEG", "MPO")
+            else ".jp2"
+            if image.format == "JPEG2000"
+            else f".{image.format}".lower()
+        )
+
+
 def read_image_file(path: str | Path) -> bytes:
     if (suffix := os.path.splitext(path)[1].lower()) in UNREADABLE_SUFFIXES:
         raise ImageError(f"{suffix} files cannot be read; convert it to JPEG, PNG or TIFF")
@@ -88,12 +100,15 @@ def read_image_file(path: str | Path) -> bytes:
 
 
 @contextmanager
-def decoded(data: bytes) -> Iterator[Image.Image]:
-    """The picture, for the length of the block. Threads take turns at large ones, to bound memory."""
+def decoded(data: bytes, enough_side: int | None = None) -> Iterator[Image.Image]:
+    """The picture, for the length of the block. Threads take turns at large ones, to bound memory.
+    With `enough_side`, a JPEG may come smaller and sooner, which is for display and never for features."""
     with _as_image_error():
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     if (pixels := image.width * image.height) > MAX_PIXELS:
         raise ImageError(f"too large: {image.width}×{image.height}, and the limit is {MAX_PIXELS:,} pixels")
+    if enough_side:
+        image.draft(None, (enough_side, enough_side))
     with _one_large_image if pixels > LARGE_PIXELS else nullcontext():
         with _as_image_error():
             image.load()  # which turns a TIFF upright, and removes its orientation

@@ -22,6 +22,13 @@ PRESETS = {
 }
 
 
+class MovedWeights(NamedTuple):
+    """Where local weights are now, if not where a store or a run remembers them."""
+
+    detector: Path | None = None
+    backbone: Path | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     preset: str = "paper"

@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from featshard.pipelines.captioning import caption as caption
     from featshard.pipelines.concept_training import train_concepts as train_concepts
     from featshard.pipelines.concept_writing import borrow_concepts as borrow_concepts
+    from featshard.pipelines.exporting import export_features as export_features
     from featshard.pipelines.extraction import extract as extract
+    from featshard.pipelines.importing import import_features as import_features
     from featshard.pipelines.pictures import show as show
+    from featshard.pipelines.repairing import repair as repair
     from featshard.pipelines.reporting import Reporter as Reporter
     from featshard.pipelines.training import train as train
 
@@ -16,7 +19,10 @@ _MODULES = {
     "Reporter": "reporting",
     "borrow_concepts": "concept_writing",
     "caption": "captioning",
+    "export_features": "exporting",
     "extract": "extraction",
+    "import_features": "importing",
+    "repair": "repairing",
     "show": "pictures",
     "train": "training",
     "train_concepts": "concept_training",

@@ -62,4 +62,4 @@ class CaptionJournal:
             os.fsync(file.fileno())
 
     def record_killer(self, item: str, reason: str) -> None:
-        self.failures.append(Failure(item, str(self._store.image(item).path), reason, killed_worker=True))
+        self.failures.append(Failure(item, str(self._store.image(item).path or item), reason, killed_worker=True))

@@ -1,9 +1,8 @@
 """Turns what the user wants captioned into images in a store. New photographs are extracted first, by
 the recipe that the run's features had."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,22 @@ from xxhash import xxh3_64_hexdigest
 from featshard.captioner.data.image_finder import ImageFinder
 from featshard.captioner.data.wording import examples
 from featshard.captioner.run_folder import Run
-from featshard.extract.recipe import BACKBONE_GROUPS, DETECTOR_GROUPS, make_recipe
-from featshard.extract.settings import ModelSettings
+from featshard.extract.recipe import make_recipe
+from featshard.extract.settings import MovedWeights
+from featshard.extract.stored_settings import settings_of
 from featshard.pipelines.extraction import extract
 from featshard.pipelines.run_features import RunFeatures, check_same_recipe, stored_versions
 from featshard.pipelines.scanning import printable, scan
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.snapshot import Failure
-from featshard.store.versions import Version
 
 
 def extract_for_runs(
-    runs: Sequence[Run], source: Path, work: Path, weights: Mapping[str, Path | None], **options: Any
+    runs: Sequence[Run], source: Path, work: Path, moved: MovedWeights, **options: Any
 ) -> tuple[Path, list[str], list[Failure]]:
-    """The store, made in the folder `work`; the ids of the source's present images; and the failed inputs.
-    `weights` are the user's options for weights that have moved since training."""
+    """The store, made in the folder `work`; the ids of the source's present images; and the failed inputs."""
     versions = {group: version for run in runs for group, version in stored_versions(run).items()}
-    settings = _settings_of(runs[0], versions)
-    settings = replace(settings, **{option: path for option, path in weights.items() if path})  # type: ignore[arg-type]
+    settings = settings_of(versions, moved, runs[0].folder)
     made = make_recipe(settings).versions
     for run in runs:
         for group, version in stored_versions(run).items():
@@ -50,7 +47,7 @@ def images_to_caption(
     if images:
         ids = list(dict.fromkeys(store.image(name).id for name in images))
     elif split:
-        wanted, finder = runs[0].splits()[split], ImageFinder(available, store.path)
+        wanted, finder = runs[0].splits()[split], ImageFinder(available, store.location)
         found = {name: finder.find(name, runs[0].folder) for name in wanted}
         if missing := [name for name, image in found.items() if image is None]:
             raise FeatshardError(
@@ -62,32 +59,3 @@ def images_to_caption(
     for each in features:
         each.require(ids)
     return ids
-
-
-def _settings_of(run: Run, versions: Mapping[str, Version]) -> ModelSettings:
-    settings = ModelSettings(features=tuple(versions))
-    for group, version in versions.items():
-        if not version.models or version.keyed_by_boxes:
-            made = "at given boxes" if version.keyed_by_boxes else "by another tool and imported"
-            raise FeatshardError(
-                f"{run.folder} was trained on {group} made {made}, so it cannot make them for a photograph."
-            )
-        if group in DETECTOR_GROUPS:
-            settings = _with_detector(settings, version.models["detector"], version.recipe["detector"])
-        if group in BACKBONE_GROUPS:
-            origin = version.models["backbone"]
-            local = Path(origin) if Path(origin).is_absolute() else None
-            settings = replace(settings, backbone=version.models.get("timm name", origin), backbone_weights=local)
-    return settings
-
-
-def _with_detector(settings: ModelSettings, origin: str, recipe: Mapping[str, Any]) -> ModelSettings:
-    if Path(origin).is_absolute():
-        settings = replace(
-            settings, detector="detr" if recipe["model"] == "detr" else "frcnn", detector_weights=Path(origin)
-        )
-    else:
-        settings = replace(settings, detector=origin)
-    if sides := re.match(r"([1-9]\d*)/(\d+)", recipe["resize"]):
-        settings = replace(settings, detector_size=(int(sides[1]), int(sides[2])), selection=recipe["selection"])
-    return settings

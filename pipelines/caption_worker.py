@@ -20,9 +20,9 @@ from featshard.extract.runtime import Runtime, memory_checked
 from featshard.extract.settings import Device, Precision
 from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.tasks import Finished, Task
-from featshard.pipelines.threads import map_ahead
 from featshard.pipelines.training_worker import captioner_runtime
 from featshard.store import FeatureStore
+from featshard.store.threads import map_ahead
 
 CPU_ROWS, GPU_ROWS = 150, 1500  # beams or samples in a batch
 MOST_STREAMS = 8
@@ -52,10 +52,10 @@ def load_decoder(run: Run, runtime: Runtime, *, tabulate: bool) -> Decoder:
 
 class CaptionWorker:
     def __init__(self, job: CaptionJob, cores: int) -> None:
-        self._settings, self._store, self._cores = job.settings, job.store, cores
+        self._settings, self._cores = job.settings, cores
         self._runtime = captioner_runtime(job.device, job.precision)
-        self._features = [RunFeatures(run, job.store) for run in job.runs]
-        self._decoders = [
+        self.features = [RunFeatures(run, job.store) for run in job.runs]
+        self.decoders = [
             load_decoder(run, self._runtime, tabulate=job.images >= TABULATE_FROM_IMAGES) for run in job.runs
         ]
         self._vocabulary = job.runs[0].vocabulary()
@@ -86,11 +86,11 @@ class CaptionWorker:
         return Finished(len(captions), captions)
 
     def caption(self, ids: Sequence[str]) -> list[Caption]:
-        members = zip(self._decoders, self._features, strict=True)
+        members = zip(self.decoders, self.features, strict=True)
         step = EnsembleStepper(
             [ModelStepper(decoder, each.tensors(ids, self._runtime.device)) for decoder, each in members]
         )
-        seeds = [xxh3_64_intdigest(self._store.image(image).digest, self._settings.seed) for image in ids]
+        seeds = [xxh3_64_intdigest(self.features[0].store.image(image).digest, self._settings.seed) for image in ids]
         found = search(step, self._settings, seeds)
         captions = []
         for image, rows, scores in zip(ids, found.tokens.tolist(), found.scores.tolist(), strict=True):

@@ -22,14 +22,15 @@ from featshard.pipelines.caption_journal import CaptionJournal
 from featshard.pipelines.caption_sources import extract_for_runs, images_to_caption
 from featshard.pipelines.caption_worker import CaptionJob
 from featshard.pipelines.executor import check_choice, check_placement, open_pool
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.scanning import check_sources
 from featshard.pipelines.scheduler import Scheduler
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.locks import exclusively
-from featshard.store.manifest import MANIFEST
+from featshard.store.manifest import is_store
+from featshard.store.opening import is_url
 from featshard.store.snapshot import Failure
 
 RAY_FROM_IMAGES = 50_000
@@ -47,7 +48,7 @@ class CaptionReport:
 
 def caption(
     runs: PathLike | Sequence[PathLike],
-    source: PathLike,
+    source: PathLike | FeatureStore,
     output: PathLike | None = None,
     *,
     split: Split | None = None,
@@ -71,10 +72,10 @@ def caption(
     started, reporter, search = time.monotonic(), reporter or Reporter(), search or SearchSettings()
     check_placement(device, precision, workers, address)
     check_choice("split", split or "test", SPLITS)
-    members = _open_ensemble(runs if isinstance(runs, list | tuple) else [runs])  # type: ignore[list-item]
+    members = _open_ensemble(user_paths(runs))
     rivals = [Run.open(user_path(each)) for each in beside]
-    target, origin = None if output is None else user_path(output).absolute(), user_path(source)
-    check_sources([origin], None)
+    target = None if output is None else user_path(output).absolute()
+    origin = _store_or_photographs(source)
     if target:
         check_output(target, search.n_best)
     if sheet and Path(sheet).suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -83,17 +84,15 @@ def caption(
         raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
     with _work_folder(target) as work:
         failures: list[Failure] = []
-        if (origin / MANIFEST).exists():
-            store = FeatureStore.open(origin)
-            available = list(store.ids())
+        if isinstance(origin, FeatureStore):
+            store, available = origin, list(origin.ids())
         else:
-            moved = {"detector_weights": detector_weights, "backbone_weights": backbone_weights}
-            weights = {option: None if path is None else user_path(path) for option, path in moved.items()}
             placement = {"workers": workers, "address": address, "device": device, "precision": precision}
-            origin, available, failures = extract_for_runs(
-                [*members, *rivals], origin, work, weights, reporter=reporter, **placement
+            moved = moved_weights(detector_weights, backbone_weights)
+            extracted, available, failures = extract_for_runs(
+                [*members, *rivals], origin, work, moved, reporter=reporter, **placement
             )
-            store = FeatureStore.open(origin)
+            store = FeatureStore.open(extracted)
         ids = images_to_caption([*members, *rivals], store, available, split, images) if available else []
         if (attention or sheet) and len(ids) > MOST_PICTURES:
             raise FeatshardError(
@@ -125,8 +124,15 @@ def caption(
     return CaptionReport(captioned, len(failures), time.monotonic() - started, failures, captions)
 
 
-def _open_ensemble(folders: Sequence[PathLike]) -> list[Run]:
-    runs = [Run.open(user_path(folder)) for folder in folders]
+def _store_or_photographs(source: PathLike | FeatureStore) -> FeatureStore | Path:
+    if isinstance(source, FeatureStore) or is_url(source) or is_store(user_path(source)):
+        return FeatureStore.of(source)
+    check_sources([user_path(source)], None)
+    return user_path(source)
+
+
+def _open_ensemble(folders: Sequence[Path]) -> list[Run]:
+    runs = [Run.open(folder) for folder in folders]
     for run in runs:
         run.weights()
         if run.description.words != runs[0].description.words:

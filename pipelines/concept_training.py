@@ -22,9 +22,9 @@ from featshard.extract.settings import Device
 from featshard.pipelines.concept_writing import write_concepts
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.threads import map_ahead
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.records import Arrays
+from featshard.store.threads import map_ahead
 from featshard.store.writer import open_writer
 
 MOST_WORDS = 1000
@@ -127,6 +127,7 @@ def _describe(store: FeatureStore, source: str, words: list[str], train: Sequenc
     finds_attributes = (
         ADJECTIVE in parts
         and "regions" in store.groups()
+        and store.version("regions").has_field("boxes")
         and "attributes" not in store.version("regions").names
         and set(store.ids(source)) <= set(store.ids("regions"))
     )

@@ -1,5 +1,7 @@
 """Writes a trained detector's concepts for a whole store: its own, or one that borrows it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from featshard.extract.concepts.detector import ConceptDetector
@@ -7,8 +9,8 @@ from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore, records
+from featshard.store.opening import open_snapshot
 from featshard.store.shards import ShardWriter
-from featshard.store.snapshot import Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
 SHARD_IMAGES = 100_000
@@ -17,7 +19,7 @@ SHARD_IMAGES = 100_000
 def borrow_concepts(store: PathLike, lender: PathLike, *, reporter: Reporter | None = None) -> int:
     """Give `store` the concept detector of `lender`, whose features must have the same recipe.
     Returns the number of images that now have its concepts."""
-    recipe = ConceptRecipe.of_store(Snapshot(user_path(lender)))
+    recipe = ConceptRecipe.of_store(open_snapshot(lender))
     if recipe is None:
         raise FeatshardError(f"{lender} has no trained concept detector. `featshard train-concepts` makes one.")
     with open_writer(user_path(store)) as writer:
@@ -30,17 +32,22 @@ def borrow_concepts(store: PathLike, lender: PathLike, *, reporter: Reporter | N
 def write_concepts(writer: StoreWriter, recipe: ConceptRecipe, reporter: Reporter) -> int:
     """For every image that has the detector's inputs. The version becomes current once it is whole."""
     snapshot, version, inputs = writer.snapshot(), recipe.version(), recipe.description.inputs
-    store, detector, keys = FeatureStore(snapshot), ConceptDetector(recipe), snapshot.catalog.keys(version)
-    eligible = np.logical_and.reduce([snapshot.places(each.id) >= 0 for each in inputs.values()])
+    eligible = snapshot.has_records(inputs.values())
     if not eligible.any():
         raise FeatshardError(f"No image of {writer.root} has {' and '.join(inputs)}.")
-    missing = eligible & (snapshot.places(version.id) < 0) if version.id in snapshot.manifest.series else eligible
-    positions = list({keys[position].tobytes(): position for position in np.flatnonzero(missing).tolist()}.values())
-    # Concepts are no more exact than the least exact features behind them.
-    precisions = {
-        shard.precision for each in inputs.values() for shard in snapshot.manifest.series[each.id].shards.values()
-    }
     writer.declare(version, beside_others=True, attachments={ATTACHMENT: recipe.file.here().read_bytes()})
+    write_concepts_of(writer, recipe, np.flatnonzero(eligible & ~snapshot.has_records([version])).tolist(), reporter)
+    writer.make_current(version.id)
+    return int(eligible.sum())
+
+
+def write_concepts_of(writer: StoreWriter, recipe: ConceptRecipe, positions: Sequence[int], reporter: Reporter) -> None:
+    snapshot, version, inputs = writer.snapshot(), recipe.version(), recipe.description.inputs
+    store, detector, keys = FeatureStore(snapshot), ConceptDetector(recipe), snapshot.catalog.keys(version)
+    positions = list({keys[position].tobytes(): position for position in positions}.values())
+    # Concepts are no more exact than the least exact features behind them.
+    series = (snapshot.manifest.series.get(each.id) for each in inputs.values())
+    precisions = {shard.precision for each in series if each for shard in each.shards.values()}
     for start in range(0, len(positions), SHARD_IMAGES):
         shard = ShardWriter(writer.scratch, version, device="cpu", precision=min(precisions))
         for done, position in enumerate(positions[start : start + SHARD_IMAGES], start + 1):
@@ -50,5 +57,3 @@ def write_concepts(writer: StoreWriter, recipe: ConceptRecipe, reporter: Reporte
             shard.add(records.encode(keys[position].tobytes(), version.fields, concepts))
             reporter.progress("Writing concepts", done, len(positions))
         writer.publish([shard.seal()])
-    writer.make_current(version.id)
-    return int(eligible.sum())

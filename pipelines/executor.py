@@ -10,6 +10,8 @@ from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.tasks import Job, Pool
 from featshard.store.errors import FeatshardError
 
+RAY_FROM_IMAGES = 512  # to extract; below this, starting Ray is a large part of the job
+
 
 @contextmanager
 def open_pool(

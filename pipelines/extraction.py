@@ -14,24 +14,23 @@ from featshard.extract.images import is_image_file
 from featshard.extract.recipe import Recipe, make_recipe
 from featshard.extract.settings import GROUPS, Device, ModelSettings, Precision, Selection
 from featshard.pipelines import disk_space
-from featshard.pipelines.executor import check_placement, open_pool
+from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, open_pool
 from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.planning import Cache, Plan, WorkItem
 from featshard.pipelines.reporting import Reporter, format_bytes
 from featshard.pipelines.scanning import check_sources, printable, scan
 from featshard.pipelines.scheduler import MOST_ITEMS, Scheduler
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.store.errors import FeatshardError
-from featshard.store.manifest import MANIFEST, Source
+from featshard.store.manifest import Source, is_store
 from featshard.store.shards import SealedShard
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
 SAMPLES_PER_SOURCE = 3
 PUBLISH_SECONDS = 30
-RAY_FROM_IMAGES = 512  # below this, starting Ray is a large part of the job
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def extract(
     report; anything that stops the whole job raises `FeatshardError` and keeps the finished work.
     """
     started = time.monotonic()
-    paths = [user_path(each) for each in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    paths = user_paths(sources)
     check_sources(paths, name)
     check_placement(device, precision, workers, address)
     files = list(scan(paths, name))
@@ -89,7 +88,7 @@ def extract(
     )
     given_boxes = None if boxes is None else GivenBoxes(boxes)
     root = user_path(store)
-    may_be_trained = "concepts" in settings.features and (root / MANIFEST).exists()
+    may_be_trained = "concepts" in settings.features and is_store(root)
     recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if may_be_trained else None)
     with open_writer(root, create=True) as writer:
         for version in recipe.versions.values():

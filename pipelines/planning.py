@@ -11,12 +11,12 @@ from featshard.extract.images import ImageError, read_image_file
 from featshard.pipelines.given_boxes import Boxes, boxes_digest
 from featshard.pipelines.identity import Input
 from featshard.pipelines.scanning import printable
-from featshard.pipelines.threads import map_ahead
 from featshard.store.catalog import ImageEntry, content_digest
 from featshard.store.locations import KEY, record_keys
 from featshard.store.manifest import shard_file
 from featshard.store.shards import check_size
 from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.threads import map_ahead
 from featshard.store.versions import Version
 
 HASHING_THREADS = 4
@@ -168,8 +168,10 @@ class Plan:
         stored, source = each.stored, each.file.source
         if stored and each.boxes is None:  # a job without boxes must not cut the image off from its regions
             digest = stored.boxes_digest
-        if stored and stored.source != source and stored.content == content and stored.source.path_of(each.id).exists():
-            source = stored.source  # only a move hands the id over; a copy may later be edited
+        if stored and stored.source != source and stored.content == content:
+            earlier = stored.source.path_of(each.id)
+            if earlier and earlier.exists():
+                source = stored.source  # only a move hands the id over; a copy may later be edited
         entry = ImageEntry(each.id, source, content, each.file.stamp, *size, digest)
         if entry != stored:
             self._new_entries.append(entry)

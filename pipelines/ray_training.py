@@ -19,6 +19,7 @@ from featshard.pipelines.ray_pool import NO_WORKER_SECONDS
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.training_worker import TrainingJob, captioner_runtime
 from featshard.store.errors import FeatshardError
+from featshard.store.opening import is_url
 
 ATTEMPTS = 3
 POLL_SECONDS = 0.5
@@ -30,9 +31,10 @@ class TrainerProcess:
         self._epochs: list[Epoch] = []
 
     def check_access(self, job: TrainingJob) -> None:
-        if not (os.access(job.store, os.R_OK) and os.access(job.run.folder, os.W_OK)):
+        store = job.store.location
+        if not ((is_url(store) or os.access(store, os.R_OK)) and os.access(job.run.folder, os.W_OK)):
             raise FeatshardError(
-                f"The worker on {socket.gethostname()} cannot read {job.store} or write to {job.run.folder}. "
+                f"The worker on {socket.gethostname()} cannot read {store} or write to {job.run.folder}. "
                 "Every node needs both at the same paths as this one, on a shared file system."
             )
 

@@ -10,6 +10,9 @@ class Reporter:
     def progress(self, activity: str, done: int, total: int) -> None:
         pass
 
+    def count(self, activity: str, done: int) -> None:
+        """Progress of work whose total is not known."""
+
 
 def format_bytes(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):

@@ -13,10 +13,12 @@ from featshard.captioner.run_folder import CONCEPT_DETECTOR, Run
 from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.grid_pooling import in_unit_square, pool_boxes
-from featshard.pipelines.threads import map_ahead
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
 from featshard.store.records import Arrays
+from featshard.store.threads import map_ahead
 from featshard.store.versions import Version, describe_differences
+
+GRIDS_AT_ONCE = 4
 
 
 def concept_recipe(run: Run) -> ConceptRecipe | None:
@@ -48,25 +50,29 @@ def require_images(store: FeatureStore, version: Version, ids: Sequence[str]) ->
     stored = set(store.ids(version.id))
     if missing := [image for image in ids if image not in stored]:
         raise FeatshardError(
-            f"{store.path} has no {version.group} for {examples(missing)}. `featshard extract` adds them."
+            f"{store.location} has no {version.group} for {examples(missing)}. `featshard extract` adds them."
         )
 
 
 class RunFeatures:
     def __init__(self, run: Run, store: FeatureStore) -> None:
-        self._run, self._store, self._needed = run, store, stored_versions(run)
+        self.run, self._needed = run, stored_versions(run)
+        self.read_from(store)
+
+    def read_from(self, store: FeatureStore) -> None:
         for group, version in self._needed.items():
             try:
                 store.version(version.id)
             except NotFoundError:
-                check_same_recipe(run, version, store.version(group), store.path)
+                check_same_recipe(self.run, version, store.version(group), store.location)
+        self.store = store
 
     def require(self, ids: Sequence[str]) -> None:
         for version in self._needed.values():
-            require_images(self._store, version, ids)
+            require_images(self.store, version, ids)
 
     def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
-        model = self._run.description.model
+        model = self.run.description.model
         groups = [group for group in model.groups if group != "grid" or model.is_sda]
         batches = {group: self._batch(ids, group) for group in groups}
         if model.add_grid:
@@ -74,7 +80,7 @@ class RunFeatures:
         return batches
 
     def tensors(self, ids: Sequence[str], device: torch.device) -> dict[str, Tensor]:
-        return model_features(self.batches(ids), self._run.description.inputs, device) if ids else {}
+        return model_features(self.batches(ids), self.run.description.inputs, device) if ids else {}
 
     def prefetched(self, batches: Iterable[list[str]], device: torch.device) -> Iterator[dict[str, Tensor]]:
         return map_ahead(
@@ -82,17 +88,18 @@ class RunFeatures:
         )
 
     def _grid_at_boxes(self, ids: Sequence[str], boxes: np.ndarray) -> np.ndarray:
-        """One image at a time, since a batch of grids is far larger than the processor's cache."""
+        """A few images at a time, since a batch of grids is far larger than the processor's cache."""
         version = self._needed["grid"]
         pooled = torch.empty((*boxes.shape[:2], version.fields[0].shape[-1]), dtype=torch.float16)
-        for row, image in enumerate(ids):
-            info, grid = self._store.image(image), torch.from_numpy(self._store.get(image, version.id)["features"])
-            pooled[row] = pool_boxes(grid.float(), in_unit_square(boxes[row], (info.width, info.height)))
+        for start in range(0, len(ids), GRIDS_AT_ONCE):
+            for row, grid in enumerate(self.store.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
+                info, cells = self.store.image(ids[row]), torch.from_numpy(grid["features"]).float()
+                pooled[row] = pool_boxes(cells, in_unit_square(boxes[row], (info.width, info.height)))
         return pooled.numpy()
 
     def _batch(self, ids: Sequence[str], group: str) -> Arrays:
         try:
-            return self._store.batch(ids, self._run.description.features[group].id)
+            return self.store.batch(ids, self.run.description.features[group].id)
         except NotFoundError:
             if group in self._needed:
                 raise
@@ -101,11 +108,11 @@ class RunFeatures:
 
     def _concepts_of(self, image: str) -> Arrays:
         recipe, detector = self._detector
-        info = self._store.image(image)
-        inputs = {group: self._store.get(image, version.id) for group, version in recipe.description.inputs.items()}
+        info = self.store.image(image)
+        inputs = {group: self.store.get(image, version.id) for group, version in recipe.description.inputs.items()}
         return detector(inputs, info.digest, (info.width, info.height))
 
     @cached_property
     def _detector(self) -> tuple[ConceptRecipe, ConceptDetector]:
-        recipe = ConceptRecipe.read(self._run.folder / CONCEPT_DETECTOR)
+        recipe = ConceptRecipe.read(self.run.folder / CONCEPT_DETECTOR)
         return recipe, ConceptDetector(recipe)

@@ -28,6 +28,8 @@ def describe_run(
 ) -> RunDescription:
     vocabulary = dataset.vocabulary()
     features = {group: store.version(group) for group in model.groups}
+    if model.name == "sda" and not features["regions"].has_field("labels"):
+        raise FeatshardError(f"sda needs the regions' labels, and {store.location} was imported without them.")
     inputs = Inputs(
         tokens=len(vocabulary),
         channels={group: each.fields[0].shape[-1] for group, each in features.items() if group != "concepts"},
@@ -54,8 +56,8 @@ def refuse_leaks(store: FeatureStore, dataset: Dataset, concepts: ConceptRecipe)
     held_out = (image.id for image in dataset.images if image.split != "train")
     if leaked := [image for image in held_out if store.image(image).digest in learned_from]:
         raise FeatshardError(
-            f"The concept detector of {store.path} learned from the captions of {len(leaked):,} of these validation "
-            f"and test images ({examples(leaked)}). Run `featshard train-concepts` with the same splits."
+            f"The concept detector of {store.location} learned from the captions of {len(leaked):,} of these "
+            f"validation and test images ({examples(leaked)}). Run `featshard train-concepts` with the same splits."
         )
 
 

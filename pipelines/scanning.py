@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from featshard.store.errors import FeatshardError
-from featshard.store.manifest import MANIFEST, Source
+from featshard.store.manifest import SHARDS, Source
 from featshard.store.writer import LOCK
 
 # Thumbnails that archivers and file servers leave among photographs.
@@ -37,11 +37,15 @@ def id_under(source: Source, path: str) -> str:
     return f"{source.name}/{path.removeprefix(source.folder).lstrip('/')}"
 
 
+def check_name(name: str | None) -> None:
+    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
+        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
+
+
 def check_sources(sources: Sequence[Path], name: str | None) -> None:
     if not sources:
         raise FeatshardError("Give at least one folder or image.")
-    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
-        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
+    check_name(name)
     for source in sources:
         if not source.exists():
             raise FeatshardError(f"{printable(str(source))} does not exist.")
@@ -59,7 +63,7 @@ def scan(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
             files = _walk(real_folder, os.path.abspath(folder), source, ancestors=frozenset())
         else:
             path = os.path.join(real_folder, given.name)
-            files = iter([FoundFile(path, source, _stamp(path), (os.path.abspath(folder),), named=True)])
+            files = iter([FoundFile(path, source, file_stamp(path), (os.path.abspath(folder),), named=True)])
         for file in files:
             if file.path not in seen:
                 seen.add(file.path)
@@ -76,7 +80,7 @@ def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str])
     except OSError as error:
         yield FoundFile(folder, source, 0, named=True, error=f"the folder cannot be read: {error.strerror}")
         return
-    if MANIFEST in entries and LOCK in entries:  # a store
+    if SHARDS in entries and LOCK in entries:  # a store
         return
     other_folders = tuple(each for each in (real_folder, as_given) if each != folder)
     for name, entry in sorted(entries.items()):
@@ -85,10 +89,10 @@ def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str])
             if name not in SYSTEM_FOLDERS:
                 yield from _walk(entry.path, os.path.join(as_given, name), source, ancestors | {real_folder})
         elif is_link or entry.is_file():
-            yield FoundFile(entry.path, source, _stamp(os.path.join(real_folder, name)), other_folders)
+            yield FoundFile(entry.path, source, file_stamp(os.path.join(real_folder, name)), other_folders)
 
 
-def _stamp(path: str) -> int:
+def file_stamp(path: str) -> int:
     """The change time catches an edit that keeps the size and puts the modification time back."""
     try:
         status = os.stat(path)

@@ -6,7 +6,6 @@ from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from featshard.extract.detection import Photo
@@ -16,11 +15,11 @@ from featshard.extract.runtime import DeviceMemoryError, Runtime, memory_checked
 from featshard.pipelines.planning import Size, WorkItem
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.tasks import Finished, Task
-from featshard.pipelines.threads import map_ahead
 from featshard.store import records
 from featshard.store.catalog import content_digest
 from featshard.store.records import Arrays, Record
 from featshard.store.shards import ShardWriter
+from featshard.store.threads import map_ahead
 
 MOST_STREAMS = 8
 CPU_BATCH = 1  # more would leave the cache
@@ -126,7 +125,7 @@ class ShardWorker:
         return features
 
     def _encode(self, position: int, item: WorkItem, size: Size, features: dict[str, Arrays]) -> _Computed:
-        if not all(_is_finite(array) for group in item.groups for array in features[group].values()):
+        if not all(records.is_finite(array) for group in item.groups for array in features[group].values()):
             return _Computed(
                 position, f"its features overflow in {self._runtime.precision}, or the weights are bad", {}
             )
@@ -136,9 +135,3 @@ class ShardWorker:
             for group in item.groups
         }
         return _Computed(position, size, encoded)
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    if array.dtype == np.float16:  # by the exponent's bits: NumPy's own test is 20 times slower for this type
-        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
-    return bool(np.isfinite(array).all())

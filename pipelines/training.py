@@ -32,7 +32,6 @@ from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.run_features import require_images
 from featshard.pipelines.training_worker import TrainingJob
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class TrainingReport:
 
 
 def train(
-    store: PathLike,
+    store: PathLike | FeatureStore,
     captions: PathLike,
     run: PathLike,
     *,
@@ -73,8 +72,7 @@ def train(
     check_choice("model", name, MODELS)
     check_choice("size", size, SIZES)
     schedule = _adjusted(schedule or default_schedule(name, size), xe_epochs, scst_epochs, baseline)
-    snapshot = Snapshot(user_path(store).absolute())
-    features, folder = FeatureStore(snapshot), user_path(run).absolute()
+    features, folder = FeatureStore.of(store), user_path(run).absolute()
     dataset = load_dataset(captions, splits, features.ids(), allow_unmatched=allow_unmatched)
     for note in dataset.notes():
         reporter.message(note)
@@ -94,10 +92,10 @@ def train(
             model = model_config(name, size, has_grid=has_grid)
         wanted = run_setup.describe_run(features, dataset, model, schedule, seed)
         current = Run(folder, run_setup.resumed(existing, wanted) if existing else wanted)
-        concepts = ConceptRecipe.of_store(snapshot) if "concepts" in model.groups and not existing else None
+        concepts = ConceptRecipe.of_store(features.snapshot) if "concepts" in model.groups and not existing else None
         if concepts:
             run_setup.refuse_leaks(features, dataset, concepts)
-        job = TrainingJob(current, features.path, dataset.split("train"), dataset.split("val"), device, precision)
+        job = TrainingJob(current, features, dataset.split("train"), dataset.split("val"), device, precision)
         for group, version in wanted.features.items():
             if not (existing and group == "concepts"):
                 require_images(features, version, [image.id for image in (*job.train, *job.val)])

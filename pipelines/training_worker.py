@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -31,7 +30,7 @@ def captioner_runtime(device: Device, precision: Precision) -> Runtime:
 @dataclass(frozen=True)
 class TrainingJob:
     run: Run
-    store: Path
+    store: FeatureStore
     train: Sequence[CaptionedImage]
     val: Sequence[CaptionedImage]
     device: Device
@@ -39,7 +38,7 @@ class TrainingJob:
 
     def work(self, team: Team, on_step: Callable[[str, int, int], None], on_epoch: Callable[[Epoch], None]) -> None:
         runtime = captioner_runtime(self.device, self.precision)
-        read = partial(RunFeatures(self.run, FeatureStore.open(self.store)).prefetched, device=runtime.device)
+        read = partial(RunFeatures(self.run, self.store).prefetched, device=runtime.device)
         setting = Setting(
             read=read, device=runtime.device, dtype=runtime.dtype, team=team, on_step=on_step, on_epoch=on_epoch
         )

@@ -90,6 +90,10 @@ class Catalog:
     def ids(self) -> Iterator[str]:
         return map(self.id, range(len(self)))
 
+    def joined_ids(self) -> str:
+        """Each ended by a zero character."""
+        return self._ids.decode()
+
     def entry(self, position: int) -> ImageEntry:
         _, source, _, _, _, content, boxes_digest, stamp, width, height = self.rows[position].item()
         return ImageEntry(self.id(position), self._sources[source], content, stamp, width, height, boxes_digest)
@@ -124,6 +128,11 @@ class Catalog:
             if row["content"].tobytes() == content:
                 return int(row["width"]), int(row["height"])
         return None
+
+    def position_of_content(self, content: bytes) -> int | None:
+        """Where an image is that has this content now."""
+        earlier = self._history["position"][self._by_content.positions(int.from_bytes(content[:8], "little"))]
+        return next((each for each in earlier.tolist() if self.rows["content"][each].tobytes() == content), None)
 
     def _named(self, name: str) -> list[int]:
         name = unicodedata.normalize("NFC", name)

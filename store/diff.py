@@ -65,8 +65,8 @@ def compare_regions(first: Arrays, second: Arrays) -> Measures:
     for ours, theirs in sorted(np.argwhere(overlaps >= MATCHING_IOU).tolist(), key=lambda pair: -overlaps[*pair]):
         if ours not in pairs and theirs not in pairs.values():
             pairs[ours] = theirs
-    cosines = _cosines(first["features"][list(pairs)], second["features"][list(pairs.values())])
-    return {"box_agreement": np.arange(max(overlaps.shape)) < len(pairs), "cosine": cosines}
+    matched = cosines(first["features"][list(pairs)], second["features"][list(pairs.values())])
+    return {"box_agreement": np.arange(max(overlaps.shape)) < len(pairs), "cosine": matched}
 
 
 def box_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
@@ -96,12 +96,12 @@ def _pair(first: FeatureStore, second: FeatureStore, group: str) -> tuple[list[t
 
 
 def _comparison(first: FeatureStore, second: FeatureStore, group: str) -> Callable[[Arrays, Arrays], Measures]:
-    if group == "regions":
+    if group == "regions" and all(each.version(group).has_field("boxes") for each in (first, second)):
         return compare_regions
     if group == "concepts":
         our_names, their_names = first.names(group, "words"), second.names(group, "words")
         return lambda ours, theirs: _compare_concepts(_named(ours, our_names), _named(theirs, their_names))
-    return lambda ours, theirs: {"cosine": _cosines(ours["features"], theirs["features"])}
+    return lambda ours, theirs: {"cosine": cosines(ours["features"], theirs["features"])}
 
 
 def _named(concepts: Arrays, names: list[str]) -> dict[str, float]:
@@ -113,17 +113,17 @@ def _compare_concepts(ours: dict[str, float], theirs: dict[str, float]) -> Measu
     our_scores, their_scores = (np.array([side.get(word, 0) for word in ours | theirs]) for side in (ours, theirs))
     their_top = list(theirs)[:TOP_CONCEPTS]
     shared = np.array([word in their_top for word in list(ours)[:TOP_CONCEPTS]])
-    return {"cosine": _cosines(our_scores, their_scores), "top_5_shared": shared}
+    return {"cosine": cosines(our_scores, their_scores), "top_5_shared": shared}
 
 
-def _cosines(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+def cosines(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     """One for each vector along the last axis; none if the shapes differ. Two zero vectors agree."""
     if first.shape != second.shape or not first.size:
         return np.empty(0)
     ours, theirs = (side.reshape(-1, side.shape[-1]).astype(np.float32) for side in (first, second))
     our_norms, their_norms = np.sqrt(np.vecdot(ours, ours)), np.sqrt(np.vecdot(theirs, theirs))
-    cosines = np.vecdot(ours, theirs) / (our_norms * their_norms).clip(min=1e-30)
-    return np.where(our_norms + their_norms == 0, 1, cosines.clip(-1, 1))
+    ratios = np.vecdot(ours, theirs) / (our_norms * their_norms).clip(min=1e-30)
+    return np.where(our_norms + their_norms == 0, 1, ratios.clip(-1, 1))
 
 
 def _measure(of_images: list[tuple[float, int, str]]) -> Measure:

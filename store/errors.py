@@ -24,5 +24,9 @@ class StoreBusyError(FeatshardError):
     """Another process is writing to the store."""
 
 
+class ServiceError(FeatshardError):
+    """A served store cannot be reached, or refuses the request."""
+
+
 class ConflictError(FeatshardError):
     """Going on would mix recipes or replace another image's features."""

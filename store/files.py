@@ -17,6 +17,16 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def replace_durably(draft: Path, target: Path) -> None:
+    """Move a finished file into place, so that it is there after a loss of power."""
+    sync(draft)
+    if not target.parent.exists():
+        target.parent.mkdir(parents=True)
+        sync(target.parent.parent)
+    draft.replace(target)
+    sync(target.parent)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,23 +1,31 @@
 """The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
-from featshard.store.files import sync
+from featshard.store.files import replace_durably
 from featshard.store.versions import Version
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 SHARDS = "shards"
 INDEX = "index"
+SPARE = "spare"  # holds a second copy of the manifest and the index, which cannot be computed again
+_HEAD = b'{"checksum":"%b",'
+_HEAD_SIZE = len(_HEAD % bytes(16))
+
+# A manifest may come from another machine, and these become the names of files.
+FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
 
 
 class Part(msgspec.Struct, frozen=True):
     """The committed beginning of an append-only file."""
 
-    name: str
+    name: FileName
     size: int
     checksum: str
 
@@ -43,17 +51,22 @@ class Series(msgspec.Struct, frozen=True):
 
 
 class Source(msgspec.Struct, frozen=True):
-    """A folder that images came from. Their ids begin with `name`."""
+    """A folder that images came from, or another tool's file of features. Their ids begin with `name`."""
 
     name: str
     folder: str
+    imported: bool = False
 
-    def path_of(self, image_id: str) -> Path:
+    def path_of(self, image_id: str) -> Path | None:
+        if self.imported:
+            return None
         return Path(self.folder, image_id.removeprefix(f"{self.name}/"))
 
 
 class Manifest(msgspec.Struct, frozen=True):
     format: int = FORMAT
+    id: str = ""  # random; a mirror has its origin's
+    is_mirror: bool = False
     generation: int = 0
     next_shard: int = 1
     current: dict[str, str] = {}  # group -> version id
@@ -61,7 +74,12 @@ class Manifest(msgspec.Struct, frozen=True):
     ids: Log = ()
     images: Log = ()
     failures: Log = ()
-    series: dict[str, Series] = {}  # by version id
+    series: dict[FileName, Series] = {}  # by version id
+
+    @property
+    def state(self) -> tuple[str, int]:
+        """Changes with every change of the store."""
+        return self.id, self.generation
 
     def version_id(self, group: str) -> str:
         """The current version of a group. A version's own id stands for itself."""
@@ -70,16 +88,16 @@ class Manifest(msgspec.Struct, frozen=True):
             raise NotFoundError(f"The store has no {group!r}. Its groups: {', '.join(self.current) or 'none'}.")
         return version_id
 
-    def logs(self) -> list[Log]:
-        of_series = [
-            log for series in self.series.values() for log in (series.locations, tuple(series.attachments.values()))
-        ]
-        return [self.ids, self.images, self.failures, *of_series]
+    def parts(self) -> list[Part]:
+        of_series = (part for each in self.series.values() for part in (*each.locations, *each.attachments.values()))
+        return [*self.ids, *self.images, *self.failures, *of_series]
 
-    def files(self) -> set[str]:
-        """Every listed file, relative to the store."""
-        shards = {shard_file(id_, number) for id_, series in self.series.items() for number in series.shards}
-        return shards | {f"{INDEX}/{part.name}" for log in self.logs() for part in log}
+    def files(self) -> dict[str, Part | Shard]:
+        """Every listed file, by its path in the store, without the spare copies."""
+        files: dict[str, Part | Shard] = {f"{INDEX}/{part.name}": part for part in self.parts()}
+        for version_id, series in self.series.items():
+            files.update((shard_file(version_id, number), shard) for number, shard in series.shards.items())
+        return files
 
 
 class _FormatOnly(msgspec.Struct):
@@ -90,26 +108,62 @@ def shard_file(version_id: str, number: int) -> str:
     return f"{SHARDS}/{version_id}/{number:08d}.lmdb"
 
 
-def read_manifest(root: Path) -> Manifest:
-    path = root / MANIFEST
+def copies(root: Path, name: str) -> tuple[Path, Path]:
+    return root / name, root / SPARE / name
+
+
+def is_store(root: Path) -> bool:
+    return any(path.exists() for path in copies(root, MANIFEST))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """JSON whose first member is the checksum of all that follows it."""
+    rest = msgspec.json.encode(manifest)[1:]
+    return _HEAD % xxh3_64_hexdigest(rest).encode() + rest
+
+
+def decode_manifest(text: bytes, origin: object) -> Manifest:
     try:
-        text = path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        cause = f"it has no {MANIFEST}" if root.exists() else "it does not exist"
-        raise FeatshardError(f"{root} is not a feature store: {cause}.") from None
-    try:
-        found = msgspec.json.decode(text, type=_FormatOnly).format
-        if found != FORMAT:
-            raise FeatshardError(f"{root} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+        if text[:_HEAD_SIZE] != _HEAD % xxh3_64_hexdigest(text[_HEAD_SIZE:]).encode():
+            raise msgspec.DecodeError("it differs from its checksum")
+        if (found := msgspec.json.decode(text, type=_FormatOnly).format) != FORMAT:
+            raise FeatshardError(f"{origin} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
         return msgspec.json.decode(text, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DamagedStoreError(f"{path} is damaged, or is not a feature store's manifest: {error}.") from None
+    except msgspec.DecodeError as error:
+        raise DamagedStoreError(f"{origin} is damaged, or is not a feature store's manifest: {error}.") from None
+
+
+def read_manifest(root: Path) -> Manifest:
+    """From the first intact copy."""
+    damage = None
+    for path in copies(root, MANIFEST):
+        try:
+            return decode_manifest(path.read_bytes(), path)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except DamagedStoreError as error:
+            damage = damage or error
+    cause = f"it has no {MANIFEST}" if root.exists() else "it does not exist"
+    raise damage or FeatshardError(f"{root} is not a feature store: {cause}.")
+
+
+def damaged_manifests(root: Path) -> dict[Path, str]:
+    problems = {}
+    for path in copies(root, MANIFEST):
+        try:
+            decode_manifest(path.read_bytes(), path)
+        except FileNotFoundError:
+            problems[path] = "is missing"
+        except DamagedStoreError:
+            problems[path] = "differs from its checksum"
+    return problems
 
 
 def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:
-    """Replace the manifest atomically and durably."""
-    draft = scratch / MANIFEST
-    draft.write_bytes(msgspec.json.encode(manifest))
-    sync(draft)
-    draft.replace(root / MANIFEST)
-    sync(root)
+    """The spare first, so that it never lacks anything that a reader has seen."""
+    text, paths = encode_manifest(manifest), copies(root, MANIFEST)[::-1]
+    drafts = [scratch / f"{number}.{MANIFEST}" for number in range(len(paths))]
+    for draft in drafts:  # a full disk stops it here, with both copies as they were
+        draft.write_bytes(text)
+    for draft, path in zip(drafts, paths, strict=True):
+        replace_durably(draft, path)

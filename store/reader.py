@@ -1,6 +1,5 @@
 """Reads a store. Takes no lock, needs no write permission and keeps no file open."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 
 from featshard.store.catalog import Catalog
 from featshard.store.errors import DamagedStoreError, NotFoundError
-from featshard.store.records import Arrays
-from featshard.store.snapshot import Failure, Snapshot, on_latest
+from featshard.store.opening import Location, open_snapshot
+from featshard.store.records import Arrays, Batch
+from featshard.store.snapshot import BaseSnapshot, Failure, on_latest
 from featshard.store.versions import Version
 
 T = TypeVar("T")
@@ -22,8 +22,8 @@ class ImageInfo(NamedTuple):
     id: str
     width: int  # of the upright original, like the boxes
     height: int
-    path: Path  # where the file was when it was last extracted
-    digest: bytes  # the first half of the file's SHA-256
+    path: Path | None  # where the file was when it was last extracted; imported features have none
+    digest: bytes  # the first half of the file's SHA-256, or a digest of the imported features
 
 
 class FeatureStore:
@@ -34,15 +34,29 @@ class FeatureStore:
     It is safe to share between threads, to fork and to pickle.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: BaseSnapshot) -> None:
         self._opened = snapshot  # decides which images and versions there are
         self._files = snapshot  # says where their records lie, and moves on when vacuum has moved them
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        store = cls(Snapshot(Path(path).expanduser().absolute()))
+    def open(
+        cls,
+        location: Location,
+        *,
+        token: str | None = None,
+        cache: Location | None = None,
+        cache_gigabytes: float | None = None,
+    ) -> Self:
+        """Open a folder, or the URL of `featshard serve`. For a URL, `token` defaults to FEATSHARD_TOKEN, and
+        the folder `cache` keeps up to `cache_gigabytes` (20) of what has been fetched."""
+        store = cls(open_snapshot(location, token, cache, cache_gigabytes))
         store._catalog()
         return store
+
+    @classmethod
+    def of(cls, store: "Location | FeatureStore") -> "FeatureStore":
+        """For functions that take an open store as well as its location."""
+        return store if isinstance(store, FeatureStore) else cls.open(store)
 
     def refresh(self) -> bool:
         """Take in what was published since opening. True if anything was."""
@@ -53,7 +67,7 @@ class FeatureStore:
 
     def close(self) -> None:
         """Free the index. Arrays that were handed out stay valid."""
-        self._opened = self._files = Snapshot(self.path, self._opened.manifest)
+        self._opened = self._files = self._opened.at(self._opened.manifest)
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +89,14 @@ class FeatureStore:
         return True
 
     @property
-    def path(self) -> Path:
-        return self._opened.root
+    def location(self) -> str:
+        """Its folder or URL."""
+        return self._opened.location
+
+    @property
+    def snapshot(self) -> BaseSnapshot:
+        """For featshard's own jobs, which need the manifest and the index."""
+        return self._opened
 
     def groups(self) -> list[str]:
         return list(self._opened.manifest.current)
@@ -110,18 +130,24 @@ class FeatureStore:
 
     def failures(self) -> list[Failure]:
         """The inputs that failed when they were last tried, with the reasons."""
-        return on_latest(self.path, Snapshot.failures)
+        return on_latest(self._opened.at(), BaseSnapshot.failures)
 
     def get(self, image: ImageName, group: str) -> Arrays:
         """One image's arrays, by field."""
-        batch = self.batch([image], group)
-        return {field.name: batch[field.name][0] for field in self.version(group).fields}
+        return self.get_many([image], group)[0]
+
+    def get_many(self, images: Iterable[ImageName], group: str) -> list[Arrays]:
+        """Like `get` for each, in one read."""
+        return self._read(images, group).records()
 
     def batch(self, images: Iterable[ImageName], group: str) -> Arrays:
         """The images' arrays, stacked and zero-padded, and "count": each image's number of regions or
         concepts (1 for a grid or a global vector)."""
+        return self._read(images, group).arrays()
+
+    def _read(self, images: Iterable[ImageName], group: str) -> Batch:
         if isinstance(images, str):
-            raise TypeError("batch() takes a list of images; get() takes one.")
+            raise TypeError("batch() and get_many() take a list of images; get() takes one.")
         catalog = self._catalog()
         positions = [catalog.resolve(image) for image in images]
         return self._following_files(
@@ -138,7 +164,7 @@ class FeatureStore:
                 if not self.refresh() and self._opened is opened:
                     raise
 
-    def _following_files(self, group: str, work: Callable[[Snapshot, str], T]) -> T:
+    def _following_files(self, group: str, work: Callable[[BaseSnapshot, str], T]) -> T:
         """Run `work`, and again on the present files if vacuum has removed one that it needs."""
         version_id = self._opened.manifest.version_id(group)
         files = self._files
@@ -151,7 +177,7 @@ class FeatureStore:
                 files = self._files = newer
 
 
-def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
+def _locate(files: BaseSnapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
     version, locations = files.manifest.series[version_id].version, files.locations(version_id)
     places = locations.find(catalog.keys(version, positions))
     for index in np.flatnonzero(places < 0):

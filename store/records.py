@@ -1,9 +1,8 @@
 """One image's arrays as bytes: a checksum, the byte size of each field, then the fields."""
 
 import math
-import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +28,14 @@ def encode(key: bytes, fields: Sequence[Field], arrays: Mapping[str, NDArray[Any
     return Record(key, _checksum(key, body) + body, rows)
 
 
-def is_intact(key: bytes, data: bytes) -> bool:
+def is_intact(key: bytes, data: bytes | memoryview) -> bool:
     return data[:CHECKSUM_SIZE] == _checksum(key, memoryview(data)[CHECKSUM_SIZE:])
+
+
+def is_finite(array: NDArray[Any]) -> bool:
+    if array.dtype == np.float16:  # by the exponent's bits: NumPy's own test is 20 times slower for this type
+        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())
 
 
 class Batch:
@@ -43,39 +48,68 @@ class Batch:
         self._bytes = [array.reshape(-1).view(np.uint8).data for array in self._arrays]
         self._strides = [array.nbytes // (size or 1) for array in self._arrays]
         self._sparse = [number for number, field in enumerate(fields) if field.sparse]
-        self._sizes: list[Sequence[int]] = []
+        self._sizes: list[Sequence[int]] = [()] * size
+        self._last_size = 0
+        self._last_sizes: Sequence[int] = ()
 
-    def read_next(self, descriptor: int, key: bytes, offset: int) -> bool:
-        """False if the record is damaged."""
-        row, header = len(self._sizes), os.pread(descriptor, self._header.size, offset).ljust(self._header.size)
-        expected, *sizes = self._header.unpack(header)
+    def read(self, row: int, key: bytes, size: int, read_into: Callable[[list[Any]], int]) -> bool:
+        """False if the record is damaged. `read_into` fills buffers from its start, like `os.readv`."""
+        # A record as long as the last one nearly always has its layout too, which saves a read.
+        if size == self._last_size and self._read_fields(row, key, self._last_sizes, read_into):
+            return True
+        read_into([header := bytearray(self._header.size)])
+        self._last_size, self._last_sizes = size, self._header.unpack(header)[1:]
+        if self._header.size + sum(self._last_sizes) != size:  # a damaged size must not decide the memory taken
+            self._last_size = 0
+            return False
+        return self._read_fields(row, key, self._last_sizes, read_into)
+
+    def _read_fields(self, row: int, key: bytes, sizes: Sequence[int], read_into: Callable[[list[Any]], int]) -> bool:
+        header = bytearray(self._header.size)
         parts: list[Any] = [
-            whole[row * stride : row * stride + size]
+            whole[row * stride : row * stride + (size if size < stride else stride)]
             for whole, stride, size in zip(self._bytes, self._strides, sizes, strict=True)
         ]
-        for number in self._sparse:  # a damaged size must not decide how much memory is taken
-            parts[number] = bytearray(min(sizes[number], 2 * self._strides[number]))
-        if os.preadv(descriptor, parts, offset + len(header)) != sum(sizes):
+        for number in self._sparse:
+            parts[number] = bytearray(sizes[number])
+        if read_into([header, *parts]) != self._last_size:
             return False
-        if _checksum(key, header[CHECKSUM_SIZE:], *parts) != expected:
+        if header != self._header.pack(_checksum(key, header[CHECKSUM_SIZE:], *parts), *sizes):
             return False
         for number in self._sparse:
             _expand(parts[number], self._arrays[number][row].reshape(-1))
-        self._sizes.append(sizes)
+        self._sizes[row] = sizes
         return True
 
     def arrays(self) -> Arrays:
         """By field, and "count": the length of each record's first variable field, or 1."""
-        stacked, counts = {}, []
-        sizes = np.array(self._sizes, np.int64).reshape(-1, len(self._fields))
-        for field, array, of_field in zip(self._fields, self._arrays, sizes.T, strict=True):
+        stacked, counts = {}, np.ones(len(self._sizes), np.int64)
+        for field, array, lengths in reversed(self._with_lengths()):
             if field.is_variable:
-                counts.append(lengths := of_field // (math.prod(field.shape[1:]) * array.itemsize))
+                counts = lengths
                 if lengths.min(initial=array.shape[1]) < array.shape[1]:
                     array[np.arange(array.shape[1]) >= lengths[:, None]] = 0
                     array = np.ascontiguousarray(array[:, : lengths.max()])
             stacked[field.name] = array
-        return stacked | {"count": counts[0] if counts else np.ones(len(sizes), np.int64)}
+        return dict(reversed(stacked.items())) | {"count": counts}
+
+    def records(self) -> list[Arrays]:
+        """Each record's arrays, without padding."""
+        fields = self._with_lengths()
+        return [
+            {
+                field.name: array[row, : lengths[row]] if field.is_variable else array[row]
+                for field, array, lengths in fields
+            }
+            for row in range(len(self._sizes))
+        ]
+
+    def _with_lengths(self) -> list[tuple[Field, NDArray[Any], NDArray[np.int64]]]:
+        sizes = np.array(self._sizes, np.int64).reshape(-1, len(self._fields))
+        return [
+            (field, array, of_field // (math.prod(field.shape[1:]) * array.itemsize))
+            for field, array, of_field in zip(self._fields, self._arrays, sizes.T, strict=True)
+        ]
 
 
 def _checksum(key: bytes, *parts: Any) -> bytes:

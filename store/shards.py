@@ -9,7 +9,9 @@ import hashlib
 import mmap
 import os
 import secrets
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +27,12 @@ from featshard.store.files import sync
 from featshard.store.locations import LOCATION
 from featshard.store.manifest import FORMAT, Shard
 from featshard.store.records import Record
-from featshard.store.versions import Version
+from featshard.store.versions import Field, Version
 
 META_KEY = b"meta"
 COMMIT_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory
 _CLASSIC_LMDB = 0  # the file format that every py-lmdb and lmdb-utils release reads
-_REPAIR = "`featshard verify --repair` drops the damaged records, and `featshard extract` makes them again."
+_REPAIR = "`featshard repair` computes the lost records again."
 
 
 @dataclass(frozen=True)
@@ -117,21 +119,59 @@ def read_record(path: str | Path, key: bytes, offset: int, size: int) -> bytes:
     return data
 
 
-def read_into(batch: records.Batch, path: str, key: bytes, offset: int) -> None:
+def read_into(batch: records.Batch, path: str, wanted: Iterable[tuple[int, bytes, int, int]]) -> None:
+    """`wanted` has each record's row in the batch, its key, its offset and its size."""
     descriptor = _open_for_reading(path)
     try:
-        if not batch.read_next(descriptor, key, offset):
+        for row, key, offset, size in wanted:
+            if not batch.read(row, key, size, partial(_read_at, descriptor, offset)):
+                raise _damaged_record(path)
+    finally:
+        os.close(descriptor)
+
+
+def read_spans(path: str, wanted: Iterable[tuple[int, memoryview]]) -> None:
+    """Fill each buffer from its offset, unchecked: for a receiver who checks."""
+    descriptor = _open_for_reading(path)
+    try:
+        if any(os.preadv(descriptor, [buffer], offset) != len(buffer) for offset, buffer in wanted):
             raise _damaged_record(path)
     finally:
         os.close(descriptor)
 
 
+def peek_fields(
+    path: str, fields: Sequence[Field], locations: NDArray[Any], ids: str, scores: str
+) -> tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int64]]:
+    """A field of ids and its scores from many records, joined, and where each record's end. It skips the
+    features, and so the checksum: use it to find images, never to hand out values."""
+    offsets, names = locations["offset"].astype(np.int64), [field.name for field in fields]
+    sizes = np.empty((len(offsets), len(fields)), "<u4")
+    read_spans(
+        path, zip((offsets + records.CHECKSUM_SIZE).tolist(), (row.data.cast("B") for row in sizes), strict=True)
+    )
+    starts = offsets[:, None] + records.CHECKSUM_SIZE + sizes[0].nbytes + sizes.cumsum(axis=1, dtype=np.int64) - sizes
+    lengths = np.minimum(sizes[:, names.index(ids)] // 4, locations["rows"]).astype(np.int64)
+    ends = lengths.cumsum()
+    spans = list(zip((4 * (ends - lengths)).tolist(), (4 * ends).tolist(), strict=True))
+    found = np.empty((2, 4 * ends[-1]), np.uint8)
+    for name, data in zip((ids, scores), (row.data for row in found), strict=True):
+        read_spans(
+            path, zip(starts[:, names.index(name)].tolist(), (data[start:end] for start, end in spans), strict=True)
+        )
+    return found[0].view("<i4"), found[1].view("<f4"), ends
+
+
 def _open_for_reading(path: str | Path) -> int:
-    """Opened for each record, which costs little, so that the number of shards has no limit."""
+    """Shards are opened for each read, which costs little, so that their number has no limit."""
     try:
         return os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         raise DamagedStoreError(f"{path} is missing. {_REPAIR}") from None
+
+
+def _read_at(descriptor: int, offset: int, buffers: list[Any]) -> int:
+    return os.preadv(descriptor, buffers, offset)
 
 
 def _damaged_record(path: str | Path) -> DamagedStoreError:

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from featshard.store.manifest import Source
-from featshard.store.snapshot import Failure, Snapshot, on_latest
-from featshard.store.versions import VARIABLE, Field
+from featshard.store.opening import Location, open_snapshot
+from featshard.store.snapshot import BaseSnapshot, Failure, on_latest
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,15 @@ class StoreSummary:
     failures: list[Failure]
 
 
-def summarise(root: Path) -> StoreSummary:
-    return on_latest(root, _summarise)
+def summarise(location: Location) -> StoreSummary:
+    return on_latest(open_snapshot(location), summarise_snapshot)
 
 
-def _summarise(snapshot: Snapshot) -> StoreSummary:
+def summarise_snapshot(snapshot: BaseSnapshot) -> StoreSummary:
     manifest = snapshot.manifest
     versions = {version_id: _summarise_version(snapshot, version_id) for version_id in manifest.series}
     return StoreSummary(
-        path=str(snapshot.root),
+        path=snapshot.location,
         format=manifest.format,
         images=len(snapshot.catalog),
         bytes=sum(version.bytes for version in versions.values()),
@@ -53,7 +52,7 @@ def _summarise(snapshot: Snapshot) -> StoreSummary:
     )
 
 
-def _summarise_version(snapshot: Snapshot, version_id: str) -> VersionSummary:
+def _summarise_version(snapshot: BaseSnapshot, version_id: str) -> VersionSummary:
     series = snapshot.manifest.series[version_id]
     records: Counter[str] = Counter()
     for shard in series.shards.values():
@@ -63,12 +62,8 @@ def _summarise_version(snapshot: Snapshot, version_id: str) -> VersionSummary:
         images=int((snapshot.places(version_id) >= 0).sum()),
         shards=len(series.shards),
         bytes=sum(shard.size for shard in series.shards.values()),
-        fields={field.name: _layout(field) for field in series.version.fields},
+        fields={field.name: f"{field.describe_shape()} {field.dtype}" for field in series.version.fields},
         records_by_precision=dict(records),
         models=series.version.models,
         recipe=series.version.recipe,
     )
-
-
-def _layout(field: Field) -> str:
-    return "×".join("n" if size == VARIABLE else str(size) for size in field.shape) + f" {field.dtype}"

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.errors import NotFoundError
-from featshard.store.manifest import INDEX, SHARDS, Manifest, Series
+from featshard.store.manifest import INDEX, SHARDS, SPARE, Manifest, Series
 from featshard.store.shards import ShardWriter
-from featshard.store.snapshot import Snapshot
+from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
 TARGET_SHARD_BYTES = 512 << 20
@@ -62,7 +62,13 @@ def live_records(snapshot: Snapshot, version_id: str) -> dict[int, NDArray[Any]]
     return {number: live[start:end] for number, start, end in zip(numbers, starts, ends, strict=True)}
 
 
-def rewrite_shards(writer: StoreWriter, snapshot: Snapshot, version_id: str, kept: dict[int, NDArray[Any]]) -> None:
+def rewrite_shards(
+    writer: StoreWriter,
+    snapshot: Snapshot,
+    version_id: str,
+    kept: dict[int, NDArray[Any]],
+    failures: Sequence[Failure] = (),
+) -> None:
     """Replace shards of one device and precision by a single one with the `kept` records of each."""
     series = snapshot.manifest.series[version_id]
     first = series.shards[next(iter(kept))]
@@ -70,7 +76,7 @@ def rewrite_shards(writer: StoreWriter, snapshot: Snapshot, version_id: str, kep
     for locations in kept.values():
         for location in locations.tolist():
             merged.add(snapshot.read(version_id, location))
-    writer.publish([merged.seal()] if len(merged) else [], retire={version_id: kept.keys()})
+    writer.publish([merged.seal()] if len(merged) else [], failures=failures, retire={version_id: kept.keys()})
 
 
 def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]]:
@@ -93,9 +99,10 @@ def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]
 def _remove_unlisted(writer: StoreWriter) -> None:
     """What a killed writer had moved into place, but not yet listed."""
     listed = writer.manifest.files()
-    for path in [*writer.root.glob(f"{SHARDS}/*/*.lmdb"), *writer.root.glob(f"{INDEX}/*")]:
-        if path.relative_to(writer.root).as_posix() not in listed:
-            path.unlink()
+    for pattern in (f"{SHARDS}/*/*.lmdb", f"{INDEX}/*", f"{SPARE}/{INDEX}/*"):
+        for path in list(writer.root.glob(pattern)):
+            if path.relative_to(writer.root).as_posix().removeprefix(f"{SPARE}/") not in listed:
+                path.unlink()
     for folder in writer.root.glob(f"{SHARDS}/*/"):
         if not any(folder.iterdir()):
             folder.rmdir()

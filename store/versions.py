@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import numpy as np
 
 VARIABLE = -1
 UNLABELLED = "unlabelled"
+IMPORTED = "imported"  # the one key of an imported version's recipe
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,6 +26,9 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def shape_with(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape[1:]) if self.is_variable else self.shape
+
+    def describe_shape(self) -> str:
+        return "×".join("n" if size == VARIABLE else str(size) for size in self.shape)
 
 
 def scored_ids(ids: str, scores: str) -> tuple[Field, Field]:
@@ -42,10 +47,13 @@ class Version(msgspec.Struct, frozen=True, dict=True):
     keyed_by_boxes: bool = False
     """Whether records depend on boxes that the user gave, as well as on the image."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         digest = hashlib.sha256(msgspec.json.encode(self.recipe, order="sorted")).hexdigest()
         return f"{self.group}-{digest[:12]}"
+
+    def has_field(self, name: str) -> bool:
+        return any(field.name == name for field in self.fields)
 
     def largest_record(self, rows: int) -> int:
         """Bytes for one image with `rows` regions, if none of its values is zero."""

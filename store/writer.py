@@ -13,15 +13,17 @@ from msgspec.structs import replace
 
 from featshard.store.catalog import IMAGE, ImageEntry, encode_ids, image_row
 from featshard.store.errors import ConflictError, FeatshardError
-from featshard.store.files import sync
+from featshard.store.files import replace_durably
 from featshard.store.locks import exclusively
 from featshard.store.logs import LogWriter
 from featshard.store.manifest import (
-    INDEX,
     MANIFEST,
-    SHARDS,
+    SPARE,
     Manifest,
     Series,
+    copies,
+    encode_manifest,
+    is_store,
     read_manifest,
     shard_file,
     write_manifest,
@@ -32,26 +34,29 @@ from featshard.store.versions import Version, describe_differences
 
 LOCK = "writer.lock"
 SCRATCH = "scratch"
+LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
 
 
 @contextmanager
-def open_writer(root: Path, *, create: bool = False) -> Iterator["StoreWriter"]:
+def open_writer(root: Path, *, create: bool = False, patience: float = LOCK_PATIENCE) -> Iterator["StoreWriter"]:
     """Lock the store for writing."""
     root = root.absolute()
-    if create and not (root / MANIFEST).exists():
+    if create and not is_store(root):
         _make_folder(root)
     else:
         read_manifest(root)
-    with exclusively(root / LOCK, f"Another job is writing to {root}."):
+    with exclusively(root / LOCK, f"Another job is writing to {root}.", patience):
         was_killed = any((root / SCRATCH).glob("*"))
         shutil.rmtree(root / SCRATCH, ignore_errors=True)
         # Its own name, so that a worker left over from a killed job cannot write into it.
         scratch = root / SCRATCH / secrets.token_hex(6)
         scratch.mkdir(parents=True)
         try:
-            if not (root / MANIFEST).exists():
-                write_manifest(root, Manifest(), scratch)
-            yield StoreWriter(root, scratch, last_writer_was_killed=was_killed)
+            manifest = read_manifest(root) if is_store(root) else Manifest(id=secrets.token_hex(8))
+            text = encode_manifest(manifest)
+            if not all(path.exists() and path.read_bytes() == text for path in copies(root, MANIFEST)):
+                write_manifest(root, manifest, scratch)
+            yield StoreWriter(root, scratch, manifest, last_writer_was_killed=was_killed)
         finally:
             shutil.rmtree(root / SCRATCH, ignore_errors=True)
 
@@ -61,19 +66,19 @@ def _make_folder(root: Path) -> None:
         raise FeatshardError(f"{root} is a file. A store is a folder.")
     root.mkdir(parents=True, exist_ok=True)
     names = {name for name in os.listdir(root) if not name.startswith(".")} - {"lost+found"}
-    leftovers = {LOCK, SCRATCH} if LOCK in names else set()
+    leftovers = {LOCK, SCRATCH, SPARE} if LOCK in names else set()
     if MANIFEST not in names and names - leftovers:
         raise FeatshardError(f"{root} holds other files and no {MANIFEST}. Give a new or empty folder as the store.")
 
 
 class StoreWriter:
-    def __init__(self, root: Path, scratch: Path, *, last_writer_was_killed: bool) -> None:
+    def __init__(self, root: Path, scratch: Path, manifest: Manifest, *, last_writer_was_killed: bool) -> None:
         self.root = root
         self.scratch = scratch
         self.last_writer_was_killed = last_writer_was_killed
-        self.manifest = read_manifest(root)
+        self.manifest = manifest
         self.at_opening = Snapshot(root, self.manifest)
-        self._catalog = self.at_opening.catalog
+        self._catalog = self.at_opening.catalog  # now, before a change removes any of its files
         self._added: dict[str, int] = {}
         self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
         self._logs = LogWriter(root)
@@ -126,6 +131,10 @@ class StoreWriter:
         current |= {group: id_ for group, id_ in self.manifest.current.items() if id_ != version_id}
         self._commit(replace(self.manifest, series=series, current=current))
 
+    def become_mirror(self, origin: Manifest) -> None:
+        """Every file that `origin` lists must be here already."""
+        self._install(replace(origin, is_mirror=True))
+
     def compact_index(self) -> None:
         """Write the index again without the entries that later ones have replaced."""
         snapshot, manifest = self.snapshot(), self.manifest
@@ -143,12 +152,7 @@ class StoreWriter:
         for sealed in shards:
             version_id, number = sealed.version_id, manifest.next_shard
             series = manifest.series.get(version_id) or self._new_series(*self._declared[version_id])
-            target = self.root / shard_file(version_id, number)
-            if not target.parent.exists():
-                target.parent.mkdir(parents=True)
-                sync(self.root / SHARDS)
-            sealed.path.replace(target)
-            sync(target.parent)
+            replace_durably(sealed.path, self.root / shard_file(version_id, number))
             entries = sealed.locations.copy()
             entries["shard"] = number
             locations = self._logs.append(series.locations, version_id, entries.tobytes())
@@ -177,13 +181,15 @@ class StoreWriter:
         return replace(manifest, sources=tuple(sources), ids=ids, images=log), added
 
     def _commit(self, manifest: Manifest) -> None:
-        before, after = self.manifest, replace(manifest, generation=self.manifest.generation + 1)
-        if (self.root / INDEX).exists():
-            sync(self.root / INDEX)
-        write_manifest(self.root, after, self.scratch)
-        self.manifest = after
-        for name in before.files() - after.files():
-            (self.root / name).unlink(missing_ok=True)
+        own_id = secrets.token_hex(8) if manifest.is_mirror else manifest.id  # it parts from its origin
+        self._install(replace(manifest, id=own_id, is_mirror=False, generation=self.manifest.generation + 1))
+
+    def _install(self, manifest: Manifest) -> None:
+        write_manifest(self.root, manifest, self.scratch)
+        before, self.manifest = self.manifest, manifest
+        for name in before.files().keys() - manifest.files().keys():
+            for path in copies(self.root, name):
+                path.unlink(missing_ok=True)
 
 
 def _with_series(manifest: Manifest, version_id: str, series: Series) -> Manifest:

@@ -55,6 +55,12 @@ def numbered(start, stop):
     return {f"photos/{seed}.jpg": seed for seed in range(start, stop)}
 
 
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
 def assert_holds(store, seeds, versions=(REGIONS, GRID)):
     for version in versions:
         for name, seed in seeds.items():

@@ -30,6 +30,11 @@ class CaptionFile:
     images: dict[str, Entry]  # by the file's own names for them
     names_by_declared_id: dict[str, str]  # where the file has ids, as COCO's and Karpathy's do
 
+    def declared_ids(self) -> dict[str, str]:
+        if not self.names_by_declared_id:
+            raise FeatshardError(f"{self.path} gives its images no ids. Karpathy's and COCO's files do.")
+        return self.names_by_declared_id
+
     def references(self) -> dict[str, list[str]]:
         """Each image's captions, without the empty ones."""
         return {name: list(filter(str.strip, entry.captions)) for name, entry in self.images.items()}

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from featshard.extract.weights import ModelFile
 from featshard.store.locations import KEY
-from featshard.store.snapshot import Snapshot
+from featshard.store.snapshot import BaseSnapshot
 from featshard.store.versions import VARIABLE, Field, Version, scored_ids
 
 ATTACHMENT = "concept-detector"
@@ -38,7 +38,7 @@ class ConceptRecipe:
             return cls(ModelFile.at(path), msgspec.json.decode(tensors.metadata()["description"], type=Description))
 
     @classmethod
-    def of_store(cls, snapshot: Snapshot, group: str = "concepts") -> "ConceptRecipe | None":
+    def of_store(cls, snapshot: BaseSnapshot, group: str = "concepts") -> "ConceptRecipe | None":
         """None if the store has no concepts, or untrained ones."""
         series = snapshot.manifest.series.get(snapshot.manifest.current.get(group, group))
         if series is None or ATTACHMENT not in series.attachments:

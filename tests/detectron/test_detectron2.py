@@ -83,7 +83,7 @@ def test_regions_equal_detectron2s(name, width, photos, tmp_path):
     np.testing.assert_array_equal(regions["labels"], labels[kept])
     np.testing.assert_allclose(regions["boxes"][0], instances.pred_boxes.tensor[0], atol=0.01)
     assert store.names("regions", "labels")[:2] == ["person", "bicycle"]
-    assert summarise(store.path).groups["regions"].records_by_precision == {"cpu float32": 1}
+    assert summarise(store.location).groups["regions"].records_by_precision == {"cpu float32": 1}
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ from featshard.pipelines import Reporter, extract, scheduler, shard_worker
 from featshard.store import DamagedStoreError, FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
 from featshard.store.summary import summarise
-from featshard.store.verify import repair
 from tests.photos import QUICK, cosines, write_image, write_images
 
 
@@ -243,11 +242,9 @@ def test_an_interrupt_keeps_what_was_published(folder, store, monkeypatch):
     assert torch.get_num_threads() == threads
 
 
-def test_a_lost_shard_is_noticed_and_made_again(folder, store):
+def test_a_lost_shard_is_noticed(folder, store):
     run(folder, store)
     run(write_images(folder, 2, first=3), store)
     max(store.rglob("*.lmdb")).unlink()
-    with pytest.raises(DamagedStoreError, match="--repair"):
+    with pytest.raises(DamagedStoreError, match="featshard repair"):
         run(folder, store)
-    repair(store)
-    assert run(folder, store) == (2, 3, 0)

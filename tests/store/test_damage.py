@@ -3,10 +3,11 @@ import os
 import numpy as np
 import pytest
 
+from featshard.pipelines import repair
 from featshard.store import DamagedStoreError, FeatureStore
 from featshard.store.vacuum import vacuum
-from featshard.store.verify import repair, verify
-from tests.stores import REGIONS, add, arrays_of, assert_holds, numbered
+from featshard.store.verify import verify
+from tests.stores import REGIONS, add, arrays_of, assert_holds, flip, numbered
 
 
 @pytest.fixture
@@ -15,17 +16,11 @@ def shard(tmp_path):
     return min((tmp_path / "shards" / REGIONS.id).iterdir())
 
 
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
-
-
 def test_a_changed_byte_costs_one_record(tmp_path, shard):
     flip(shard, shard.read_bytes().index(arrays_of(4)["features"].tobytes()) + 100)
     with pytest.raises(DamagedStoreError, match=shard.name):
         FeatureStore.open(tmp_path).get("4", "regions")
-    with pytest.raises(DamagedStoreError, match="--repair"):
+    with pytest.raises(DamagedStoreError, match="featshard repair"):
         vacuum(tmp_path)
     assert [damage.images for damage in verify(tmp_path).damage] == [["photos/4.jpg"]]
     repair(tmp_path)
@@ -60,10 +55,16 @@ def test_no_flipped_bit_gives_wrong_arrays_or_goes_unnoticed(tmp_path, shard):
 
 
 @pytest.mark.parametrize("kind", ["ids", "images", REGIONS.id])
-def test_a_damaged_index_is_named(tmp_path, shard, kind):
-    (log,) = tmp_path.glob(f"index/{kind}.*")
-    flip(log, 9)
+def test_an_index_that_is_damaged_in_both_copies_is_named(tmp_path, shard, kind):
+    for log in tmp_path.rglob(f"index/{kind}.*"):
+        flip(log, 9)
     with pytest.raises(DamagedStoreError, match=log.name):
         FeatureStore.open(tmp_path).get("1", "regions")
     with pytest.raises(DamagedStoreError, match=log.name):
         verify(tmp_path)
+
+
+def test_a_manifest_that_is_still_json_does_not_pass(tmp_path, shard):
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"cat"', '"bat"'))
+    assert FeatureStore.open(tmp_path).names("regions", "labels") == ["cat", "dog"]

@@ -1,7 +1,9 @@
 import hashlib
+import os
 import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import lmdb
 import numpy as np
@@ -11,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 from featshard.store import FeatureStore, records, shards
 from featshard.store.locations import KEY, LOCATION, Locations
-from featshard.store.versions import Field
+from featshard.store.versions import VARIABLE, Field, Version
 from tests.stores import GRID, REGIONS, add, arrays_of, assert_holds, numbered
 
 FORMAT_PAGE = Path(__file__).parents[2] / "docs" / "format.md"
@@ -47,8 +49,8 @@ def test_sparse_packing_keeps_every_bit(bits):
     fields = [Field("features", "float16", (3, 7), sparse=True)]
     batch = records.Batch(fields, 1, 0)
     with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(records.encode(bytes(16), fields, {"features": bits.view(np.float16)}).data)
-        assert batch.read_next(file.fileno(), bytes(16), 0)
+        size = file.write(records.encode(bytes(16), fields, {"features": bits.view(np.float16)}).data)
+        assert batch.read(0, bytes(16), size, lambda buffers: os.preadv(file.fileno(), buffers, 0))
     np.testing.assert_equal(batch.arrays()["features"][0].view(np.uint16), bits)
 
 
@@ -63,3 +65,11 @@ def test_keys_that_begin_alike_are_told_apart():
     log = np.array([(key, 2 if index == 4 else 1, 0, 0, 0) for index, key in enumerate(keys)], LOCATION)
     wanted = np.frombuffer(b"".join([*keys[:3], b"a" * 16, bytes(16), b"z" * 16]), KEY)
     assert Locations(bytearray(log.tobytes()), [1]).find(wanted).tolist() == [3, 1, 2, -1, -1, -1]
+
+
+def test_records_of_one_size_and_different_layouts_share_a_batch(tmp_path):
+    version = Version("concepts", {}, (Field("words", "int32", (VARIABLE,)), Field("others", "int32", (VARIABLE,))))
+    images = [{"words": np.arange(n, dtype=np.int32), "others": np.arange(4 - n, dtype=np.int32)} for n in (1, 3, 0)]
+    with mock.patch("tests.stores.arrays_of", lambda seed, _: images[seed]):
+        add(tmp_path, numbered(0, 3), versions=[version])
+    np.testing.assert_equal(FeatureStore.open(tmp_path).get_many(range(3), "concepts"), images)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from featshard.store import AmbiguousNameError, FeatshardError, FeatureStore, NotFoundError
+from featshard.store.manifest import Manifest, encode_manifest
 from tests.stores import GRID, REGIONS, add, arrays_of, assert_holds, numbered
 
 
@@ -82,7 +83,7 @@ def test_an_image_without_a_group_says_so(tmp_path):
 
 
 def test_a_reader_keeps_its_snapshot_until_refreshed(store):
-    add(store.path, {"photos/0.jpg": 99, "photos/new.jpg": 98})
+    add(Path(store.location), {"photos/0.jpg": 99, "photos/new.jpg": 98})
     assert len(store) == 20
     assert_holds(store, {"photos/0.jpg": 0})
     assert store.refresh()
@@ -92,14 +93,14 @@ def test_a_reader_keeps_its_snapshot_until_refreshed(store):
 
 
 def test_reading_regions_never_touches_the_grid(store):
-    shutil.rmtree(store.path / "shards" / GRID.id)
-    for log in store.path.glob(f"index/{GRID.id}*"):
+    shutil.rmtree(Path(store.location, "shards") / GRID.id)
+    for log in store.location.glob(f"index/{GRID.id}*"):
         log.unlink()
-    assert_holds(FeatureStore.open(store.path), numbered(0, 20), [REGIONS])
+    assert_holds(FeatureStore.open(store.location), numbered(0, 20), [REGIONS])
 
 
 def test_opened_twice_and_pickled(store):
-    with FeatureStore.open(store.path) as second:
+    with FeatureStore.open(store.location) as second:
         assert_holds(second, numbered(0, 3))
     assert_holds(store, numbered(0, 3))
     assert len(pickle.dumps(store)) < 5000
@@ -151,7 +152,12 @@ print(store.batch(store.ids(), "regions")["count"].sum(), "torch" in sys.modules
 
 @pytest.mark.parametrize(
     ("manifest", "message"),
-    [(None, "not a feature store"), ('{"format": 2}', "Upgrade"), ('{"form', "damaged"), ("{}", "damaged")],
+    [
+        (None, "not a feature store"),
+        (encode_manifest(Manifest(format=2)).decode(), "Upgrade"),
+        ('{"form', "damaged"),
+        ("{}", "damaged"),
+    ],
 )
 def test_what_is_not_a_store(tmp_path, manifest, message):
     if manifest:

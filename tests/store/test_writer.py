@@ -16,8 +16,8 @@ from tests.stores import GRID, REGIONS, add, assert_holds, numbered, publish
 
 def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):
     with open_writer(tmp_path, create=True) as writer:
-        with pytest.raises(StoreBusyError, match="Another job"):
-            add(tmp_path, numbered(5, 6))
+        with pytest.raises(StoreBusyError, match="Another job"), open_writer(tmp_path, patience=0.05):
+            pass
         publish(writer, numbered(0, 2))
     assert_holds(FeatureStore.open(add(tmp_path, numbered(2, 3))), numbered(0, 3))
 

@@ -1,0 +1,67 @@
+"""A PyTorch Dataset over a store, for models of your own."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from featshard.store import FeatureStore, NotFoundError
+from featshard.store.opening import Location
+from featshard.store.reader import ImageName
+
+Item = dict[str, Any]
+
+
+class FeatureDataset(Dataset[Item]):
+    """An item is {"id": …, group: {field: tensor, "count": …}}, for `images`, or for all that have every group."""
+
+    def __init__(
+        self,
+        store: Location | FeatureStore,
+        groups: str | Sequence[str] = "regions",
+        images: Iterable[ImageName] | None = None,
+    ) -> None:
+        self.store = FeatureStore.of(store)
+        self._versions = [self.store.version(group) for group in ([groups] if isinstance(groups, str) else groups)]
+        stored = [set(self.store.ids(version.id)) for version in self._versions]
+        if images is None:
+            self.ids = [image for image in self.store.ids() if all(image in each for each in stored)]
+            return
+        self.ids = [self.store.image(image).id for image in images]
+        for version, each in zip(self._versions, stored, strict=True):
+            if missing := next((image for image in self.ids if image not in each), None):
+                raise NotFoundError(f"{self.store.location} has no {version.group} for {missing}.")
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Item:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Item]:
+        """DataLoader asks for a batch at once, which is one request to a served store."""
+        ids = [self.ids[index] for index in indexes]
+        items: list[Item] = [{"id": image} for image in ids]
+        for version in self._versions:
+            for item, arrays in zip(items, self.store.get_many(ids, version.id), strict=True):
+                tensors = {field: torch.from_numpy(array) for field, array in arrays.items()}
+                first = version.fields[0]
+                item[version.group] = tensors | {
+                    "count": torch.tensor(len(arrays[first.name]) if first.is_variable else 1)
+                }
+        return items
+
+
+def collate(items: Sequence[Item]) -> Item:
+    """Stacked and zero-padded. Regions and concepts also get a "mask" of the rows that are not padding."""
+    batch: Item = {"id": [item["id"] for item in items]}
+    for group in (key for key in items[0] if key != "id"):
+        counts = torch.stack([item[group]["count"] for item in items])
+        fields = (field for field in items[0][group] if field != "count")
+        batch[group] = {name: pad_sequence([item[group][name] for item in items], batch_first=True) for name in fields}
+        batch[group]["count"] = counts
+        if group in ("regions", "concepts"):
+            batch[group]["mask"] = torch.arange(int(counts.max())) < counts[:, None]
+    return batch

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from featshard.cli.options import PATH, format_option, json_option, output_store_option
+
+
+@click.command("import")
+@click.argument("files", nargs=-1, required=True, type=PATH)
+@format_option
+@output_store_option
+@click.option("--detector", default="unknown", metavar="NAME", help="What made them, so that others are not mixed in.")
+@click.option("--labels", type=PATH, metavar="DIR", help="For lxmert: objects_vocab.txt and attributes_vocab.txt.")
+@click.option("--captions", type=PATH, metavar="FILE", help="Turn this Karpathy or COCO file's ids into file names.")
+@click.option("--name", help="Begin the ids with this.")
+@click.option("--replace", is_flag=True, help="Let these rows take over ids that the store has.")
+@json_option
+def command(files: tuple[Path, ...], store: Path, as_json: bool, **options: Any) -> None:
+    """Import another tool's feature files into a store. The same command resumes."""
+    from featshard.cli.terminal import conclude, terminal_reporter
+    from featshard.pipelines import import_features
+
+    with terminal_reporter() as reporter:
+        report = import_features(files, store, reporter=reporter, **options)
+    conclude(f"Imported {report.imported:,}, cached {report.cached:,}", report, as_json)

@@ -1,0 +1,5 @@
+"""The HTTP service and its web page."""
+
+from featshard.service.server import serve
+
+__all__ = ["serve"]

@@ -1,0 +1,65 @@
+"""Nearest images by the cosine of their global features.
+
+Memory holds 64 bytes an image: the signs of random projections. They choose candidates, whose stored vectors
+then decide the order.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.service.live_store import files_of
+from featshard.service.per_shard import Index, PerShard
+from featshard.store import FeatureStore
+from featshard.store.diff import cosines
+from featshard.store.snapshot import Snapshot
+
+GROUP = "global"
+BITS = 512
+CANDIDATES = 1000
+READ_AT_ONCE = 512
+
+
+class Neighbours:
+    def __init__(self) -> None:
+        self._signs = PerShard(_signs_of_shard)
+
+    def prepare(self, store: FeatureStore) -> Index[NDArray[np.uint64]] | None:
+        return self._signs.of(files_of(store), store.version(GROUP).id) if GROUP in store.groups() else None
+
+    def nearest(self, store: FeatureStore, image: str, count: int) -> list[tuple[str, float]]:
+        catalog = store.snapshot.catalog
+        position, index = catalog.resolve(image), self.prepare(store)
+        if index is None or index.places[position] < 0:
+            return []
+        vector = store.get(catalog.id(position), GROUP)["features"]
+        signs = _signs(vector[None])
+        differences = np.concatenate(
+            [np.bitwise_count(each ^ signs).sum(axis=0, dtype=np.int16) for _, each in index.pieces]
+        )
+        others = np.flatnonzero(index.places >= 0)
+        others = others[others != position]
+        if len(others) > CANDIDATES:
+            others = others[differences[index.places[others]].argpartition(CANDIDATES)[:CANDIDATES]]
+        ids = [catalog.id(each) for each in np.sort(others).tolist()]
+        vectors = store.batch(ids, GROUP)["features"]
+        closeness = cosines(vectors, np.broadcast_to(vector, vectors.shape))
+        return [(ids[each], float(closeness[each])) for each in np.argsort(-closeness, kind="stable")[:count]]
+
+
+def _signs_of_shard(snapshot: Snapshot, version_id: str, entries: NDArray[Any]) -> NDArray[np.uint64]:
+    parts = (entries[start : start + READ_AT_ONCE] for start in range(0, len(entries), READ_AT_ONCE))
+    return np.hstack([_signs(snapshot.read_batch(version_id, part).arrays()["features"]) for part in parts])
+
+
+def _signs(vectors: NDArray[Any]) -> NDArray[np.uint64]:
+    """(BITS / 64, vectors)"""
+    positive = vectors.astype(np.float32) @ _directions(vectors.shape[1]) > 0
+    return np.ascontiguousarray(np.packbits(positive, axis=1).view(np.uint64).T)
+
+
+@cache
+def _directions(width: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal((width, BITS), np.float32)

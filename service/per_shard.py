@@ -1,0 +1,44 @@
+"""Indexes in memory, built shard by shard. Shards never change, so a growing store costs only its new ones."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.store.manifest import Shard
+from featshard.store.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+class Index(NamedTuple, Generic[T]):
+    pieces: list[tuple[int, T]]  # each shard's, with the place of its first record in the version's locations
+    places: NDArray[np.intp]  # of each image's record, or -1
+    records: int
+
+
+class PerShard(Generic[T]):
+    """`derive` gets a version's id and the locations of one shard's records."""
+
+    def __init__(self, derive: Callable[[Snapshot, str, NDArray[Any]], T]) -> None:
+        self._derive, self._building = derive, threading.Lock()
+        self._pieces: dict[tuple[int, Shard], T] = {}
+        self._built: tuple[object, Index[T]] | None = None
+
+    def of(self, snapshot: Snapshot, version_id: str) -> Index[T]:
+        with self._building:
+            if not self._built or self._built[0] != (snapshot.manifest.state, version_id):
+                self._built = (snapshot.manifest.state, version_id), self._build(snapshot, version_id)
+            return self._built[1]
+
+    def _build(self, snapshot: Snapshot, version_id: str) -> Index[T]:
+        entries, shards = snapshot.locations(version_id).entries, snapshot.manifest.series[version_id].shards
+        starts = np.flatnonzero(np.diff(entries["shard"].astype(np.int64), prepend=-1)).tolist()
+        keys = [(number, shards[number]) for number in entries["shard"][starts].tolist()]
+        for key, start in zip(keys, starts, strict=True):
+            if key not in self._pieces:
+                self._pieces[key] = self._derive(snapshot, version_id, entries[start : start + key[1].records])
+        self._pieces = {key: self._pieces[key] for key in keys}
+        return Index(list(zip(starts, self._pieces.values(), strict=True)), snapshot.places(version_id), len(entries))

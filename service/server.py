@@ -1,0 +1,96 @@
+"""Starts the service, and ends it cleanly."""
+
+import ipaddress
+import signal
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import uvicorn
+
+from featshard.extract.settings import Device, Precision
+from featshard.pipelines.paths import PathLike, moved_weights, user_path
+from featshard.pipelines.uploads import open_uploads
+from featshard.service.app import create_app
+from featshard.service.live_store import LiveStore
+from featshard.service.tokens import Tokens
+from featshard.store import FeatshardError
+
+SHUTDOWN_SECONDS = 30
+IDLE_SECONDS = 120
+
+
+def serve(
+    store: PathLike,
+    *,
+    run: PathLike | None = None,
+    uploads: PathLike | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8741,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+    detector_weights: PathLike | None = None,
+    backbone_weights: PathLike | None = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    announce: Callable[[str], None] = print,
+) -> None:
+    """Serve until SIGINT or SIGTERM. The arguments are the options of `featshard serve`."""
+    live, tokens = LiveStore(user_path(store).absolute()), Tokens.from_environment(with_uploads=uploads is not None)
+    certificate, key = (None if path is None else str(user_path(path)) for path in (tls_cert, tls_key))
+    _check_tls(certificate, key)
+    with ExitStack() as stack:
+        listener, captions, accepting = stack.enter_context(_listen(host, port)), None, None
+        if run is not None:
+            from featshard.pipelines.live_captions import LiveCaptions
+
+            captions = LiveCaptions(user_path(run), live.now(), device, precision)
+        if uploads is not None:
+            moved = moved_weights(detector_weights, backbone_weights)
+            accepting = stack.enter_context(open_uploads(live.root, user_path(uploads), moved, device, precision))
+        config = uvicorn.Config(
+            create_app(live, tokens, accepting, captions),
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+            access_log=False,  # a client may put a token into a URL by mistake
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn sends itself the signal again once it has stopped, which would skip the rest of this block.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
+        address, port = listener.getsockname()[:2]
+        for line in tokens.made:
+            announce(line)
+        if not (certificate or ipaddress.ip_address(address).is_loopback):
+            announce("Without --tls-cert, tokens and features cross the network unencrypted.")
+        shown = f"[{host}]" if ":" in host else host
+        announce(f"Serving {live.root} at {'https' if certificate else 'http'}://{shown}:{port}")
+        server.run([listener])
+
+
+def _check_tls(certificate: str | None, key: str | None) -> None:
+    if key and not certificate:
+        raise FeatshardError("--tls-key needs --tls-cert.")
+    if certificate:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            files = " and ".join(filter(None, (certificate, key)))
+            raise FeatshardError(f"{files}: not a PEM certificate with its unencrypted key: {error}") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise FeatshardError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None

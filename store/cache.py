@@ -1,0 +1,60 @@
+"""A bounded cache of a remote store's bytes, which processes share. What came first goes first."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from featshard.store.errors import FeatshardError
+
+DEFAULT_GIGABYTES = 20.0
+FILE_NAME = "featshard-cache.sqlite"
+WAIT_SECONDS = 300
+
+
+class Cache:
+    """Keys are made of checksums, so one cache can serve several stores. Callers check what they get."""
+
+    def __init__(self, folder: Path, gigabytes: float) -> None:
+        if not gigabytes > 0:
+            raise FeatshardError("The cache's size must be more than 0 GB.")
+        self._path, self._limit = folder / FILE_NAME, gigabytes * 1e9
+        folder.mkdir(parents=True, exist_ok=True)
+        with self._connection() as database:
+            database.execute("pragma page_size = 16384")
+            database.execute("create table if not exists blobs (key text unique, data blob)")
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        with self._connection() as database:
+            database.execute("begin")
+            rows = [database.execute("select data from blobs where key = ?", (key,)).fetchone() for key in keys]
+        return [row and row[0] for row in rows]
+
+    def put(self, blobs: Mapping[str, bytes | memoryview]) -> None:
+        with self._connection() as database:
+            database.execute("begin immediate")
+            largest = min(self._limit / 2, database.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) / 2)
+            for key, data in blobs.items():
+                if len(data) <= largest:
+                    self._make_room(database, len(data))
+                    database.execute("insert or replace into blobs values (?, ?)", (key, data))
+            database.execute("commit")
+
+    def _make_room(self, database: sqlite3.Connection, size: int) -> None:
+        # One page more, for the key.
+        used = "select (page_count - freelist_count + 1) * page_size"
+        used += " from pragma_page_count, pragma_freelist_count, pragma_page_size"
+        while database.execute(used).fetchone()[0] + size > self._limit:
+            if not database.execute("delete from blobs where rowid = (select min(rowid) from blobs)").rowcount:
+                return
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        """A new one each time, which is cheap, and safe across threads and forks."""
+        try:
+            with closing(sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None)) as database:
+                database.execute("pragma synchronous = off")
+                database.execute("pragma secure_delete = off")
+                yield database
+        except sqlite3.Error as error:
+            raise FeatshardError(f"The cache {self._path} cannot be used: {error}. It is safe to delete.") from None

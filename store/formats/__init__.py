@@ -1,0 +1,6 @@
+"""Other tools' feature files. Each format's module has `read` and `write`."""
+
+from typing import Literal, get_args
+
+Format = Literal["bottom-up", "lxmert", "npz", "hdf5"]
+FORMATS = get_args(Format)
