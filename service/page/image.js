@@ -16,16 +16,17 @@ export function uploadView(overview, image, file) {
 function describe(overview, image, photo) {
   const stage = photoFrame(photo);
   stage.classList.add("stage");
-  stage.style.setProperty("--shape", image.width / image.height);
   const boxes = image.regions.map((region, rank) => box(image, region, rank));
   const veil = el("canvas", { className: "veil", hidden: true });
   stage.append(...boxes.toReversed(), veil);
   const caption = image.words ? Promise.resolve(image) : overview.run && get("caption", { id: image.id });
+  const detail = el("div", { className: "detail" },
+    el("div", {}, stage, caption && eventually(caption.then(({ words }) => captionLine(words, stage, veil)))),
+    el("aside", {}, regionList(image, boxes, stage), conceptList(image)));
+  detail.style.setProperty("--shape", image.width / image.height);
   return [
     el("h1", {}, image.id),
-    el("div", { className: "detail" },
-      el("div", {}, stage, caption && eventually(caption.then(({ words }) => captionLine(words, stage, veil)))),
-      el("aside", {}, regionList(image, boxes, stage), conceptList(image))),
+    detail,
     overview.groups.global && [el("h2", {}, "Nearest images"), eventually(neighbours(image.id))],
   ];
 }

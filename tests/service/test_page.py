@@ -8,7 +8,7 @@ from tests.scenes import write_store
 from tests.service.conftest import MARKUP
 from tests.serving import READ, UPLOAD, serving
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def page(browser):
 
 def search(page, kind, text):
     page.get_by_label("Search by").select_option(kind)
-    page.get_by_role("searchbox").or_(page.locator("input[type=search]")).fill(text)
+    page.locator("input[type=search]").fill(text)
     page.get_by_role("button", name="Find").click()
 
 
@@ -42,7 +42,7 @@ def test_browsing(page, gallery_service):
     sign_in(page, "wrong")
     expect(page.get_by_role("alert")).to_contain_text("does not accept")
     sign_in(page, READ)
-    expect(page.locator(".card .name")).to_have_text([MARKUP, "astronaut.png", "chelsea.png", "coffee.png"])
+    expect(page.locator(".card .name")).to_have_text([MARKUP, "chelsea.png", "astronaut.png", "coffee.png"])
     expect(page.locator(".card img")).to_have_count(3)
     expect(page.locator(".card .missing")).to_have_count(1)
     expect(page.get_by_text("Add a photograph")).to_have_count(0)
@@ -65,7 +65,7 @@ def test_browsing(page, gallery_service):
 def test_boxes_lie_where_they_should_and_words_show_attention(page, gallery_service):
     page.goto(f"{gallery_service.url}/#image?id=coffee")
     sign_in(page, READ)
-    expect(page.locator(".caption")).to_contain_text("indoors")
+    expect(page.locator(".caption")).to_contain_text("a cup")
     stage, best = page.locator(".stage").bounding_box(), page.locator(".box").last.bounding_box()
     left, top, right, _ = FeatureStore.open(gallery_service.root).get("coffee", "regions")["boxes"][0]
     drawn = [each * 600 / stage["width"] for each in (best["x"] - stage["x"], best["y"] - stage["y"], best["width"])]

@@ -94,7 +94,7 @@ def test_a_reader_keeps_its_snapshot_until_refreshed(store):
 
 def test_reading_regions_never_touches_the_grid(store):
     shutil.rmtree(Path(store.location, "shards") / GRID.id)
-    for log in store.location.glob(f"index/{GRID.id}*"):
+    for log in Path(store.location).glob(f"index/{GRID.id}*"):
         log.unlink()
     assert_holds(FeatureStore.open(store.location), numbered(0, 20), [REGIONS])
 
