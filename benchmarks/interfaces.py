@@ -20,7 +20,7 @@ import numpy as np
 import skimage.data
 from PIL import Image
 
-from benchmarks import generated
+from benchmarks import generated_stores
 from benchmarks.timing import duration, machine, measured_command, timed
 from featshard.cli.figure_table import print_figures
 from tests.photos import COMMAND
@@ -61,7 +61,7 @@ def write_inputs() -> None:
             Image.fromarray(np.roll(pixels, 97 * number, axis=(0, 1)) + number % 7).save(
                 f"{folder}/{number}.jpg", quality=92
             )
-    generated.generate(Path("generated"), LARGE, 2048)
+    generated_stores.generate(Path("generated"), LARGE, 2048)
     words = np.array(["".join(letters) for letters in random.choice(list("abcdefghiklmnoprstu"), (WORDS, 7))])
     for name, images, vocabulary, length in (
         ("short", THUMBNAILS, 50, 8),

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from benchmarks import generated
+from benchmarks import generated_stores
 from benchmarks.timing import duration, machine, measured_command, timed, timed_in_new_process
 from featshard.cli.figure_table import print_figures
 from featshard.store import FeatureStore
@@ -32,12 +32,12 @@ def reading(root: Path, images: int) -> list[tuple[str, str]]:
         return f"{int(kibibytes) * 1024 / 1e6:.0f} MB"
 
     def batches() -> str:
-        picks = ([generated.image_id(each) for each in random.integers(images, size=64)] for _ in range(30))
+        picks = ([generated_stores.image_id(each) for each in random.integers(images, size=64)] for _ in range(30))
         return duration(np.median([timed(partial(store.batch, ids, "regions"))[0] for ids in picks]))
 
     seconds, store = timed(lambda: FeatureStore.open(root))
     figures = [("Opening; the process's peak", f"{duration(seconds)}; {peak()}")]
-    name = generated.image_id(images // 2)
+    name = generated_stores.image_id(images // 2)
     names = {"id": name, "file name": Path(name).name, "stem": Path(name).stem, "COCO number": images // 2}
     for kind, each in names.items():
         figures.append(
@@ -77,13 +77,16 @@ def changing(root: Path, images: int, width: int) -> Figures:
     """On a copy made of hard links, which leaves the original as it was."""
     shutil.rmtree(home := root.parent / "changing", ignore_errors=True)
     copy = shutil.copytree(root, home / "store", copy_function=os.link)
-    yield command("`extract`, nothing new", "extract", root.parent / "photos", "-o", copy, *generated.EXTRACT_OPTIONS)
+    yield command(
+        "`extract`, nothing new", "extract", root.parent / "photos", "-o", copy, *generated_stores.EXTRACT_OPTIONS
+    )
     photo = write_image(home / "new" / "photo.png", 0)
-    yield command("`extract`, one more image", "extract", photo, "-o", copy, *generated.EXTRACT_OPTIONS)
+    yield command("`extract`, one more image", "extract", photo, "-o", copy, *generated_stores.EXTRACT_OPTIONS)
     with open_writer(copy) as writer:
-        starts = range(2 * images, 2 * images + 5 * generated.SHARD_IMAGES, generated.SHARD_IMAGES)
+        starts = range(2 * images, 2 * images + 5 * generated_stores.SHARD_IMAGES, generated_stores.SHARD_IMAGES)
         sealed = (
-            generated.seal(writer, generated.versions(width), range(s, s + generated.SHARD_IMAGES)) for s in starts
+            generated_stores.seal(writer, generated_stores.versions(width), range(s, s + generated_stores.SHARD_IMAGES))
+            for s in starts
         )
         first, *later = (timed(partial(writer.publish, *each))[0] for each in sealed)
     yield "Publishing a shard of each group: first; later", f"{duration(first)}; {duration(np.median(later))}"
@@ -103,7 +106,7 @@ def changing(root: Path, images: int, width: int) -> Figures:
 def main(work: Path, sizes: tuple[str, ...]) -> None:
     columns = []
     for images, width in ((int(size), WIDTHS[int(size)]) for size in sizes):
-        root = generated.generate(work.resolve() / str(images), images, width)
+        root = generated_stores.generate(work.resolve() / str(images), images, width)
         columns.append(
             {
                 "": f"{images:,}",

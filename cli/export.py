@@ -15,13 +15,11 @@ from featshard.cli.options import PATH, format_option, json_option, store_or_url
 @json_option
 def command(store: str, output: Path, as_json: bool, **options: Any) -> None:
     """Export a store's features for another tool's loader."""
-    from featshard.cli.terminal import print_json, say, terminal_reporter
+    from featshard.cli.terminal import conclude, say, terminal_reporter
     from featshard.pipelines import export_features
 
     with terminal_reporter() as reporter:
         report = export_features(store, output, reporter=reporter, **options)
-    say(f"Exported {report.exported:,}, left out {report.left_out:,} ({report.seconds:.1f} s)", err=True)
     if report.id_list:
         say(f"The images' names do not suit this format, so they are numbered: see {report.id_list}.", err=True)
-    if as_json:
-        print_json(report)
+    conclude(f"Exported {report.exported:,}, left out {report.left_out:,}", report, as_json)

@@ -1,11 +1,9 @@
 """The caption job: a store, a folder or one image in; a file of captions out."""
 
 import hashlib
-import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -22,13 +20,12 @@ from featshard.pipelines.caption_journal import CaptionJournal
 from featshard.pipelines.caption_sources import extract_for_runs, images_to_caption
 from featshard.pipelines.caption_worker import CaptionJob
 from featshard.pipelines.executor import check_choice, check_placement, open_pool
-from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths
+from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths, work_folder_beside
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.scanning import check_sources
 from featshard.pipelines.scheduler import Scheduler
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
-from featshard.store.locks import exclusively
 from featshard.store.manifest import is_store
 from featshard.store.opening import is_url
 from featshard.store.snapshot import Failure
@@ -82,7 +79,8 @@ def caption(
         raise FeatshardError(f"{sheet}: end the sheet's name in .png, .pdf or .svg.")
     if (rivals and not sheet) or (split and images):
         raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
-    with _work_folder(target) as work:
+    with work_folder_beside(target) if target else tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
         failures: list[Failure] = []
         if isinstance(origin, FeatureStore):
             store, available = origin, list(origin.ids())
@@ -140,20 +138,6 @@ def _open_ensemble(folders: Sequence[Path]) -> list[Run]:
                 f"{run.folder} and {runs[0].folder} have different vocabularies, so they make no ensemble."
             )
     return runs
-
-
-@contextmanager
-def _work_folder(output: Path | None) -> Iterator[Path]:
-    """Beside the output, where a cluster's workers reach it too. It stays if the job does not finish."""
-    if output is None:
-        with tempfile.TemporaryDirectory() as temporary:
-            yield Path(temporary)
-        return
-    work = output.with_name(f".{output.name}.partial")
-    work.mkdir(parents=True, exist_ok=True)
-    with exclusively(work / "lock", f"Another job is writing {output}."):
-        yield work
-        shutil.rmtree(work)
 
 
 def _fingerprint(job: CaptionJob) -> str:

@@ -1,6 +1,6 @@
 """The export job: a store's regions or grid in another tool's format."""
 
-import secrets
+import re
 import shutil
 import time
 from collections import Counter
@@ -13,18 +13,20 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike, user_path, work_folder_beside
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import sync, write_atomically
 from featshard.store.formats import Format
 from featshard.store.formats.codecs import codec
 from featshard.store.formats.rows import NO_LABEL, UNKNOWN_SIZE, Features
-from featshard.store.image_names import coco_number, stem
+from featshard.store.image_names import coco_number, file_name, stem
+from featshard.store.snapshot import Failure
 from featshard.store.versions import UNLABELLED
 
 NEED_NUMBERS = ("bottom-up", "hdf5")
 NEED_BOXES = ("bottom-up", "lxmert")
+_SUFFIX = re.compile(r"\.(jpe?g|png)$", re.IGNORECASE)
 LONGEST_NAME = 200  # bytes: it may become a file's
 
 
@@ -32,6 +34,8 @@ LONGEST_NAME = 200  # bytes: it may become a file's
 class ExportReport:
     exported: int
     left_out: int  # they lack the group, or are not in the caption file
+    failed: int
+    failures: list[Failure]  # the caption file's images that the store lacks
     id_list: str | None  # where the images had to be numbered: the file that says which is which
     seconds: float
 
@@ -53,7 +57,10 @@ def export_features(
     ids = list(features.ids(group))
     if format in NEED_BOXES:
         _check_boxes(features, ids, format)
-    names = _own_names(ids, format) if captions is None else _declared_names(ids, captions, format, features.location)
+    if captions is None:
+        names, failures = _own_names(features, ids, format), list[Failure]()
+    else:
+        names, failures = _declared_names(ids, captions, format, features.location)
     id_list = None if names else target.with_name(f"{target.name}.ids.jsonl")
     names = names or {image: str(features.snapshot.catalog.position(image)) for image in ids}
     for path in filter(None, (target, id_list)):
@@ -71,7 +78,7 @@ def export_features(
         lines = ({"id": int(name), "image": image} for image, name in names.items())
         write_atomically(id_list, msgspec.json.Encoder().encode_lines(lines))
     left_out, seconds = len(features) - len(names), time.monotonic() - started
-    return ExportReport(len(names), left_out, str(id_list) if id_list else None, seconds)
+    return ExportReport(len(names), left_out, len(failures), failures, str(id_list) if id_list else None, seconds)
 
 
 def _read(store: FeatureStore, image: str, group: str) -> Features:
@@ -90,9 +97,10 @@ def _check_boxes(store: FeatureStore, ids: Sequence[str], format: str) -> None:
         )
 
 
-def _own_names(ids: Sequence[str], format: str) -> dict[str, str]:
+def _own_names(store: FeatureStore, ids: Sequence[str], format: str) -> dict[str, str]:
     """COCO numbers or stems, as the format's loaders expect; nothing if they do not tell the images apart."""
-    stems = [stem(image) for image in ids]
+    # An imported id is a stem already, and may hold dots.
+    stems = [stem(each) if store.image(each).path or _SUFFIX.search(each) else file_name(each) for each in ids]
     numbers = [coco_number(each) for each in stems]
     if format != "lxmert" and None not in numbers:
         stems = list(map(str, numbers))
@@ -102,7 +110,9 @@ def _own_names(ids: Sequence[str], format: str) -> dict[str, str]:
     return dict(zip(ids, stems, strict=True)) if are_distinct and all(map(_is_plain, stems)) else {}
 
 
-def _declared_names(ids: Sequence[str], captions: PathLike, format: str, store: str) -> dict[str, str]:
+def _declared_names(
+    ids: Sequence[str], captions: PathLike, format: str, store: str
+) -> tuple[dict[str, str], list[Failure]]:
     """What the loaders that read this caption file ask for: its ids, or for LXMERT its file names' stems."""
     from featshard.captioner.data import read_caption_file
     from featshard.captioner.data.image_finder import ImageFinder
@@ -117,7 +127,9 @@ def _declared_names(ids: Sequence[str], captions: PathLike, format: str, store: 
             raise FeatshardError(f"{file.path}: {format} cannot use the id {name!r}.")
     if (twice := Counter(found.values()).most_common(1)[0])[1] > 1:
         raise FeatshardError(f"{file.path} gives {twice[0]} more than one id.")
-    return {image: name for name, image in found.items()}
+    lacking = (image for name, image in wanted.items() if name not in found)
+    failures = [Failure(image, str(file.path), f"the store has no features for {image}") for image in lacking]
+    return {image: name for name, image in found.items()}, failures
 
 
 def _is_plain(name: str) -> bool:
@@ -128,13 +140,12 @@ def _is_plain(name: str) -> bool:
 
 @contextmanager
 def _draft_of(target: Path) -> Iterator[Path]:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.draft")
-    try:
-        yield draft
-        sync(draft)
-        draft.replace(target)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+    with work_folder_beside(target) as work:
+        shutil.rmtree(work / "draft", ignore_errors=True)  # of an export that was killed
+        (work / "draft").mkdir()
+        try:
+            yield (draft := work / "draft" / target.name)
+            sync(draft)
+            draft.replace(target)
+        finally:
+            shutil.rmtree(work / "draft")

@@ -3,23 +3,24 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from featshard.pipelines.imported_layout import conformed, imported_versions
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.scanning import check_name, printable
-from featshard.store import FeatshardError, records
+from featshard.pipelines.scanning import check_sources, printable
+from featshard.store import FeatshardError, FeatureStore, records
 from featshard.store.catalog import ImageEntry, content_digest
+from featshard.store.errors import ConflictError
 from featshard.store.formats import Format
 from featshard.store.formats.codecs import codec
-from featshard.store.formats.rows import Features, Row, RowError
+from featshard.store.formats.rows import UNKNOWN_SIZE, Features, Row, RowError
 from featshard.store.image_names import file_name
-from featshard.store.manifest import Source
-from featshard.store.shards import ShardWriter
+from featshard.store.manifest import Source, shard_file
+from featshard.store.shards import ShardWriter, check_size
 from featshard.store.snapshot import Failure
 from featshard.store.versions import Version
 from featshard.store.writer import StoreWriter, open_writer
@@ -55,27 +56,38 @@ def import_features(
     A row that cannot be read is listed in the report, and the others are kept."""
     started, read, paths = time.monotonic(), codec(format).read, user_paths(files)
     reporter = reporter or Reporter()
-    check_name(name)
-    samples = [sample for path in paths for sample in _samples(path, read, format)]
+    paths = [_with_att(path) if format == "npz" else path for path in paths]
+    check_sources(paths, name)
+    samples, first_rows = _sampled(paths[0], read, format)
     versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
-    del samples
     file_names = {} if captions is None else _file_names(captions)
     with open_writer(user_path(store), create=True) as writer:
-        for version in versions.values():
-            writer.declare(version)
+        versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
         sources = {path: Source(name or "", printable(os.path.realpath(path)), imported=True) for path in paths}
         folders, earlier = {source.folder for source in sources.values()}, writer.at_opening.failures()
         if any(failure.path in folders for failure in earlier):
             writer.replace_failures(failure for failure in earlier if failure.path not in folders)
         job = _Import(writer, versions, replace)
         for path, source in sources.items():
-            for row in read(path):
+            for row in first_rows if path == paths[0] else _sampled(path, read, format)[1]:
                 image = file_names.get(row.name, row.name)
-                job.take(row, f"{name}/{image}" if name else image, source)
+                job.take(row, printable(f"{name}/{image}" if name else image), source)
                 reporter.count("Importing", job.report.imported + job.report.cached + job.report.failed)
-        job.publish()
+            job.publish()
     job.report.seconds = time.monotonic() - started
     return job.report
+
+
+def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) -> Version:
+    """The store's own, if it has this version."""
+    writer.declare(version)
+    if (series := writer.manifest.series.get(version.id)) is None:
+        return version
+    if labels is not None and series.version.names != version.names:
+        raise ConflictError(f"{writer.root} has other names for the labels than {labels}. Import into a new store.")
+    for number, shard in series.shards.items():
+        check_size(writer.root / shard_file(version.id, number), shard)
+    return series.version
 
 
 class _Import:
@@ -83,19 +95,21 @@ class _Import:
         snapshot = writer.at_opening
         self.report = ImportReport()
         self._writer, self._catalog, self._replace = writer, snapshot.catalog, replace
-        self._versions = {
-            group: snapshot.manifest.series[each.id].version if each.id in snapshot.manifest.series else each
-            for group, each in versions.items()
-        }
+        self._versions, self._store = versions, FeatureStore(snapshot)
         self._is_stored = snapshot.has_records(versions.values())
-        self._seen: dict[str, bytes] = {}
+        # Concepts follow from features, and are rightly lost with them.
+        others = (each.version for each in snapshot.manifest.series.values())
+        self._other_groups = {
+            each.group: snapshot.has_records([each]) for each in others if each.group not in (*versions, "concepts")
+        }
+        self._seen: dict[str, bytes | None] = {}  # each id's digest, unless it was never decoded
         self._begin_shards()
 
     def take(self, row: Row, image_id: str, source: Source) -> None:
         try:
             is_new = self._add(row, image_id, source)
         except RowError as error:
-            self._failures.append(Failure(image_id[:LONGEST_ID], source.folder, f"{row.place}: {error}"))
+            self._failures.append(Failure(image_id[:LONGEST_ID], source.folder, printable(f"{row.place}: {error}")))
             self.report.failed += 1
             return
         self.report.imported += is_new
@@ -119,46 +133,75 @@ class _Import:
         self._failures: list[Failure] = []
 
     def _add(self, row: Row, image_id: str, source: Source) -> bool:
+        """False if the store has these features already."""
         position = self._catalog.position(image_id)
         stored = None if position is None else self._catalog.entry(position)
         is_whole = position is not None and bool(self._is_stored[position])
         if stored and is_whole and stored.stamp == row.stamp and image_id not in self._seen:
-            self._seen[image_id] = stored.content
+            self._seen[image_id] = None
             return False
         features = row.decode()
         if not row.name or len(image_id) > LONGEST_ID or not image_id.isprintable():
             raise RowError("its id is empty, too long, or holds a control character")
         groups = conformed(features, self._versions)
-        content = content_digest(b"".join(array.tobytes() for each in groups.values() for array in each.values()))
+        digest = _digest(image_id, groups)
         if image_id in self._seen:
-            if self._seen[image_id] != content:
+            if (self._seen[image_id] or self._stored_digest(image_id)) != digest:
                 raise RowError(f"an earlier row gave {image_id} other features, which are kept")
             return False
-        if stored and stored.content != content and not self._replace:
-            raise RowError(f"the store has other features for {image_id}; --name keeps both, --replace takes these")
-        self._seen[image_id] = content
-        self._entries.append(ImageEntry(image_id, source, content, row.stamp, *features.size))
-        if stored and is_whole and stored.content == content:
-            return False
-        for group, version in self._versions.items():
-            self._shards[group].add(records.encode(content, version.fields, groups[group]))
-        return True
+        is_same = is_whole and self._stored_digest(image_id) == digest
+        entry = ImageEntry(image_id, source, digest, row.stamp, *features.size)
+        if stored and stored.source.imported and (is_same or not is_whole):  # it joins the groups that the image has
+            size = (stored.width, stored.height) if features.size == UNKNOWN_SIZE else features.size
+            entry = ImageEntry(image_id, source, stored.content, row.stamp, *size)
+        elif stored:
+            if lost := [group for group, has in self._other_groups.items() if has[position]]:
+                raise RowError(
+                    f"{image_id} is in the store, and would lose its {' and '.join(lost)}; --name keeps both"
+                )
+            if not self._replace:
+                raise RowError(f"the store has other features for {image_id}; --name keeps both, --replace takes these")
+        self._seen[image_id] = digest
+        self._entries.append(entry)
+        for group, version in () if is_same else self._versions.items():
+            self._shards[group].add(records.encode(entry.content, version.fields, groups[group]))
+        return not is_same
+
+    def _stored_digest(self, image_id: str) -> bytes:
+        return _digest(image_id, {group: self._store.get(image_id, each.id) for group, each in self._versions.items()})
 
 
-def _samples(path: Path, read: Callable[[Path], Iterator[Row]], format: str) -> list[Features]:
-    """The first rows, so that a wrong file or format is refused before anything is written."""
-    samples, problems = [], []
-    with closing(read(path)) as rows:  # type: ignore[type-var]
-        for row in islice(rows, ROWS_SAMPLED):
-            try:
-                samples.append(row.decode())
-            except RowError as error:
-                problems.append(f"{row.place}: {error}")
+def _digest(image_id: str, groups: Mapping[str, records.Arrays]) -> bytes:
+    """With the id, because images that are equal in one group may differ in another."""
+    arrays = (array.tobytes() for each in groups.values() for array in each.values())
+    return content_digest(b"".join([image_id.encode(), *arrays]))
+
+
+def _sampled(path: Path, read: Callable[[Path], Iterator[Row]], format: str) -> tuple[list[Features], Iterator[Row]]:
+    """The features of the first rows, so that a wrong file or format is refused at once; and all the rows.
+    The file is read once, so it may be a pipe."""
+    rows, first, samples, problems = read(path), [], [], []
+    for row in islice(rows, ROWS_SAMPLED):
+        try:
+            samples.append(features := row.decode())
+            first.append(row._replace(decode=partial(_given, features)))
+        except RowError as error:
+            problems.append(printable(f"{row.place}: {error}"))
+            first.append(Row.unreadable(row.name, row.place, str(error)))
     if not samples:
         raise FeatshardError(
             f"{path} is not in the {format} format: {problems[0] if problems else 'it has no features'}."
         )
-    return samples
+    return samples, chain(first, rows)
+
+
+def _with_att(path: Path) -> Path:
+    """The peer's scripts name its three folders by what they begin with."""
+    return path if path.exists() or not Path(f"{path}_att").exists() else Path(f"{path}_att")
+
+
+def _given(features: Features) -> Features:
+    return features
 
 
 def _file_names(captions: PathLike) -> dict[str, str]:

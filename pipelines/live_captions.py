@@ -1,6 +1,5 @@
 """A run that stays loaded, to caption one image at a time."""
 
-import threading
 from pathlib import Path
 
 from featshard.captioner.caption_files import Caption
@@ -14,14 +13,15 @@ from featshard.store import FeatureStore
 
 
 class LiveCaptions:
+    """For one thread at a time."""
+
     def __init__(self, folder: Path, store: FeatureStore, device: Device, precision: Precision) -> None:
         self.run = Run.open(folder)
         self._worker = CaptionJob([self.run], store, SearchSettings(), device, precision, images=1).worker(None)
-        self._one_at_a_time = threading.Lock()
 
     def caption(self, store: FeatureStore, image: str) -> tuple[Caption, list[WordView]]:
         """`store` may be a later state of the first, or any other with its recipes."""
-        with self._one_at_a_time:
-            self._worker.features[0].read_from(store)
-            (caption,) = self._worker.caption([image])
-            return caption, explain(self._worker.features[0], self._worker.decoders[0], caption)[0]
+        (features,), (decoder,) = self._worker.features, self._worker.decoders
+        features.read_from(store)
+        (caption,) = self._worker.caption([store.image(image).id])
+        return caption, explain(features, decoder, caption)[0]

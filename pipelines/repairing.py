@@ -52,11 +52,7 @@ def repair(
             restore_copies(writer.root, part, writer.scratch)
         shards = list(damaged_shards(writer.at_opening, partial(reporter.progress, "Checking bytes"), set()))
         if shards and writer.manifest.is_mirror:
-            for shard in shards:
-                (root / shard.damage.file).unlink(missing_ok=True)
-            raise FeatshardError(
-                f"{root} is a mirror. Its damaged shards are removed; `featshard mirror` fetches them."
-            )
+            raise FeatshardError(f"{root} is a mirror. `featshard mirror --verify` fetches its damaged shards again.")
         job = _Repair(writer, shards, reporter)
         for version_ids in job.rounds():
             job.extract(version_ids, moved_weights(detector_weights, backbone_weights), device, workers, address)

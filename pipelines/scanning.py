@@ -37,15 +37,11 @@ def id_under(source: Source, path: str) -> str:
     return f"{source.name}/{path.removeprefix(source.folder).lstrip('/')}"
 
 
-def check_name(name: str | None) -> None:
-    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
-        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
-
-
 def check_sources(sources: Sequence[Path], name: str | None) -> None:
     if not sources:
         raise FeatshardError("Give at least one folder or image.")
-    check_name(name)
+    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
+        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
     for source in sources:
         if not source.exists():
             raise FeatshardError(f"{printable(str(source))} does not exist.")

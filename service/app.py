@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 import anyio.to_thread
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
@@ -22,16 +22,14 @@ from featshard.service.page_routes import page_routes
 from featshard.service.storage_routes import storage_routes
 from featshard.service.tokens import Tokens
 from featshard.service.upload_routes import UploadQueue, upload_routes
+from featshard.service.views import Captions
 from featshard.store import AmbiguousNameError, DamagedStoreError, FeatshardError, NotFoundError
-
-if TYPE_CHECKING:
-    from featshard.pipelines.live_captions import LiveCaptions
 
 THREADS = 16
 STATUSES = {AmbiguousNameError: 409, NotFoundError: 404, DamagedStoreError: 410, FeatshardError: 503}
 
 
-def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, captions: "LiveCaptions | None") -> FastAPI:
+def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, captions: Captions | None) -> FastAPI:
     queue, metrics = uploads and UploadQueue(uploads, live), Metrics()
 
     @asynccontextmanager
@@ -73,6 +71,12 @@ def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, caption
         return JSONResponse(
             {"detail": str(error)}, next(each for kind, each in STATUSES.items() if isinstance(error, kind))
         )
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse(request: Request, error: RequestValidationError) -> JSONResponse:
+        """FastAPI's own answer repeats the input, and fails on one that JSON cannot hold."""
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
+        return JSONResponse({"detail": "; ".join(problems)}, 422)
 
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
     app.add_middleware(Guard, tokens=tokens, metrics=metrics)

@@ -28,10 +28,13 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
         limit: Annotated[int, Query(ge=1, le=limits.IDS_A_PAGE)] = limits.IDS_A_PAGE,
     ) -> dict[str, int | list[str]]:
         """`ids`, in the order in which they were added, and their `total`. With `group`, those that have it."""
-        store = live.now()
-        catalog = store.snapshot.catalog
-        positions = np.flatnonzero(store.snapshot.has_records([store.version(group)] if group else []))
-        return {"total": len(positions), "ids": list(map(catalog.id, positions[offset : offset + limit].tolist()))}
+
+        def page(store: FeatureStore) -> dict[str, int | list[str]]:
+            positions = np.flatnonzero(store.snapshot.has_records([store.version(group)] if group else []))
+            shown = positions[offset : offset + limit].tolist()
+            return {"total": len(positions), "ids": list(map(store.snapshot.catalog.id, shown))}
+
+        return live.read(page)
 
     @routes.get("/v1/records/{group}/{image:path}", **answers.documented("A safetensors file, by field"))
     def record(group: str, image: str) -> Response:
@@ -48,13 +51,18 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
         borrow: Annotated[Callable[[int], None], Depends(memory)],
     ) -> Response:
         """Several images' arrays, stacked and zero-padded. The metadata's `ids` is a JSON list."""
+
+        def answer(store: FeatureStore) -> Response:
+            found = [store.snapshot.catalog.resolve(image) for image in images]
+            limits.check_batch(len(images), size := _batch_bytes(store, group, found))
+            borrow(size)
+            ids = [store.snapshot.catalog.id(position) for position in found]
+            return answers.tensors(
+                store.batch(ids, group), {"ids": json.dumps(ids), "version": store.version(group).id}
+            )
+
         limits.check_batch(len(images))
-        store = live.now()
-        found = [store.snapshot.catalog.resolve(image) for image in images]
-        limits.check_batch(len(images), size := _batch_bytes(store, group, found))
-        borrow(size)
-        ids = [store.snapshot.catalog.id(position) for position in found]
-        return answers.tensors(store.batch(ids, group), {"ids": json.dumps(ids), "version": store.version(group).id})
+        return live.read(answer)
 
     return routes
 

@@ -1,12 +1,15 @@
 """The store as it stands now."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from featshard.store import FeatureStore
 from featshard.store.manifest import MANIFEST, copies
-from featshard.store.snapshot import Snapshot
+from featshard.store.snapshot import Snapshot, on_latest
+
+T = TypeVar("T")
 
 
 class LiveStore:
@@ -21,6 +24,10 @@ class LiveStore:
                 if (stamp := self._manifest_stamp()) != self._stamp:
                     self._store, self._stamp = FeatureStore.open(self.root), stamp
         return self._store
+
+    def read(self, work: Callable[[FeatureStore], T]) -> T:
+        """Run `work`, and again if vacuum removed a file from under it."""
+        return on_latest(files_of(self.now()), lambda files: work(FeatureStore(files)))
 
     def _manifest_stamp(self) -> tuple[int, int, int] | None:
         for path in copies(self.root, MANIFEST):

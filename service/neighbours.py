@@ -36,9 +36,9 @@ class Neighbours:
             return []
         vector = store.get(catalog.id(position), GROUP)["features"]
         signs = _signs(vector[None])
-        differences = np.concatenate(
-            [np.bitwise_count(each ^ signs).sum(axis=0, dtype=np.int16) for _, each in index.pieces]
-        )
+        differences = np.zeros(index.records, np.int16)
+        for start, each in index.pieces:
+            np.bitwise_count(each ^ signs).sum(axis=0, out=differences[start : start + each.shape[1]])
         others = np.flatnonzero(index.places >= 0)
         others = others[others != position]
         if len(others) > CANDIDATES:

@@ -1,44 +1,40 @@
 """The web page, and the data behind it."""
 
-import io
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
+from anyio import CapacityLimiter
+from anyio.to_thread import run_sync
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse
 
-from featshard.pipelines.originals import original_photo
 from featshard.service.guard import PAGE_FILES
-from featshard.service.live_store import LiveStore, files_of
+from featshard.service.live_store import LiveStore
 from featshard.service.neighbours import Neighbours
 from featshard.service.search import Kind, Search, columns_of
 from featshard.service.tokens import Access
-from featshard.service.views import caption_view, image_view
+from featshard.service.views import Captions, image_view, photo_view
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.snapshot import on_latest
 from featshard.store.summary import summarise_snapshot
 from featshard.store.versions import UNLABELLED
 
-if TYPE_CHECKING:
-    from featshard.pipelines.live_captions import LiveCaptions
-
-T = TypeVar("T")
 Offset = Annotated[int, Query(ge=0, le=2**32)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 NEIGHBOURS_SHOWN = 12
+SLOW_THREADS = 6
 
 
-def page_routes(live: LiveStore, captions: "LiveCaptions | None") -> APIRouter:
+def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
     routes, search, neighbours = APIRouter(tags=["page"]), Search(), Neighbours()
+    slow = CapacityLimiter(SLOW_THREADS)  # of their own, so that visitors never hold up readers of features
     for route, name in PAGE_FILES.items():
         routes.get(route, include_in_schema=False)(_static(Path(__file__).with_name("page") / name))
-
-    def on_present_files(work: Callable[[FeatureStore], T]) -> T:
-        return on_latest(files_of(live.now()), lambda files: work(FeatureStore(files)))
 
     def prepare() -> None:
         with suppress(FeatshardError):  # the search that needs it will say so
@@ -60,11 +56,11 @@ def page_routes(live: LiveStore, captions: "LiveCaptions | None") -> APIRouter:
             for kind, column in columns_of(store).items()
         }
         extras = {"name": live.root.name, "failures": len(summary["failures"]), "words": words}
-        abilities = {"run": captions and captions.run.folder.name, "uploads": request.scope["access"] == Access.UPLOAD}
+        abilities = {"run": captions and captions.name, "uploads": request.scope["access"] == Access.UPLOAD}
         return Response(msgspec.json.encode(summary | extras | abilities), media_type="application/json")
 
     @routes.get("/v1/page/search")
-    def find(
+    async def find(
         kind: Kind = "name", q: Annotated[str, Query(max_length=1000)] = "", offset: Offset = 0, limit: Limit = 60
     ) -> dict[str, Any]:
         """The `ids` that fit, best first, and their `total`. An empty query fits every image."""
@@ -73,7 +69,7 @@ def page_routes(live: LiveStore, captions: "LiveCaptions | None") -> APIRouter:
             found, catalog = search.find(store, kind, q), store.snapshot.catalog
             return {"total": len(found), "ids": [catalog.id(each) for each in found[offset : offset + limit].tolist()]}
 
-        return on_present_files(page)
+        return await run_sync(live.read, page, limiter=slow)
 
     @routes.get("/v1/page/image")
     def image(id: str) -> dict[str, Any]:
@@ -81,30 +77,22 @@ def page_routes(live: LiveStore, captions: "LiveCaptions | None") -> APIRouter:
         return image_view(live.now(), id)
 
     @routes.get("/v1/page/neighbours")
-    def nearest(id: str) -> list[dict[str, Any]]:
+    async def nearest(id: str) -> list[dict[str, Any]]:
         """The nearest images by global feature."""
-        found = on_present_files(lambda store: neighbours.nearest(store, id, NEIGHBOURS_SHOWN))
+        found = await run_sync(live.read, partial(neighbours.nearest, image=id, count=NEIGHBOURS_SHOWN), limiter=slow)
         return [{"id": other, "cosine": cosine} for other, cosine in found]
 
     @routes.get("/v1/page/caption")
-    def caption(id: str) -> dict[str, Any]:
+    async def caption(id: str) -> dict[str, Any]:
         """The run's caption, and where it looked for each word."""
         if not captions:
             raise HTTPException(404, "This service was started without --run.")
-        return caption_view(captions, live.now(), id)
+        return await captions.view(live.now, id)
 
     @routes.get("/v1/page/photo", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
-    def photo(id: str, side: Annotated[int, Query(ge=16, le=2048)] = 1024) -> Response:
+    async def photo(id: str, side: Annotated[int, Query(ge=16, le=2048)] = 1024) -> Response:
         """The photograph, upright, at most `side` pixels long, and without its metadata."""
-        info, encoded = live.now().image(id), io.BytesIO()
-        try:
-            with original_photo(info, enough_side=side) as picture:
-                picture.thumbnail((side, side))
-                picture.info.clear()
-                picture.save(encoded, "JPEG", quality=85)
-        except FeatshardError:
-            raise HTTPException(404, "The photograph is gone, has changed, or was never here.") from None
-        return Response(encoded.getvalue(), media_type="image/jpeg")
+        return Response(await run_sync(lambda: photo_view(live.now(), id, side), limiter=slow), media_type="image/jpeg")
 
     @routes.get("/v1/page/failures")
     def failures(offset: Offset = 0, limit: Limit = 100) -> dict[str, Any]:

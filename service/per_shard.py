@@ -7,7 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store.manifest import Shard
+from featshard.store import DamagedStoreError
+from featshard.store.manifest import Shard, shard_file
 from featshard.store.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -37,8 +38,15 @@ class PerShard(Generic[T]):
         entries, shards = snapshot.locations(version_id).entries, snapshot.manifest.series[version_id].shards
         starts = np.flatnonzero(np.diff(entries["shard"].astype(np.int64), prepend=-1)).tolist()
         keys = [(number, shards[number]) for number in entries["shard"][starts].tolist()]
+        places = snapshot.places(version_id)
         for key, start in zip(keys, starts, strict=True):
-            if key not in self._pieces:
-                self._pieces[key] = self._derive(snapshot, version_id, entries[start : start + key[1].records])
-        self._pieces = {key: self._pieces[key] for key in keys}
-        return Index(list(zip(starts, self._pieces.values(), strict=True)), snapshot.places(version_id), len(entries))
+            try:
+                if key not in self._pieces:
+                    self._pieces[key] = self._derive(snapshot, version_id, entries[start : start + key[1].records])
+            except DamagedStoreError:  # its images cannot be found until it is repaired; the others can
+                if (newer := snapshot.newer()) and shard_file(version_id, key[0]) not in newer.manifest.files():
+                    raise  # vacuum has moved them
+                places[(places >= start) & (places < start + key[1].records)] = -1
+        self._pieces = {key: self._pieces[key] for key in keys if key in self._pieces}
+        pieces = [(start, self._pieces[key]) for key, start in zip(keys, starts, strict=True) if key in self._pieces]
+        return Index(pieces, places, len(entries))

@@ -16,6 +16,7 @@ from featshard.pipelines.uploads import open_uploads
 from featshard.service.app import create_app
 from featshard.service.live_store import LiveStore
 from featshard.service.tokens import Tokens
+from featshard.service.views import Captions
 from featshard.store import FeatshardError
 
 SHUTDOWN_SECONDS = 30
@@ -46,7 +47,7 @@ def serve(
         if run is not None:
             from featshard.pipelines.live_captions import LiveCaptions
 
-            captions = LiveCaptions(user_path(run), live.now(), device, precision)
+            captions = Captions(LiveCaptions(user_path(run), live.now(), device, precision))
         if uploads is not None:
             moved = moved_weights(detector_weights, backbone_weights)
             accepting = stack.enter_context(open_uploads(live.root, user_path(uploads), moved, device, precision))

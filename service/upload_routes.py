@@ -5,7 +5,8 @@ import hashlib
 import logging
 import secrets
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -16,11 +17,8 @@ from featshard.pipelines.uploads import Stored, Upload, Uploads, already_stored
 from featshard.service import answers, limits
 from featshard.service.guard import UPLOADS_ROUTE
 from featshard.service.live_store import LiveStore
-from featshard.service.views import caption_view, image_view
+from featshard.service.views import Captions, image_view
 from featshard.store.locations import KEY
-
-if TYPE_CHECKING:
-    from featshard.pipelines.live_captions import LiveCaptions
 
 BATCH = 16
 FLUSH_SECONDS = 2
@@ -48,7 +46,7 @@ class UploadQueue:
                             received.write(chunk)
                             digest.update(chunk)
                 upload = Upload(file, digest.digest()[: KEY.itemsize])
-                if found := await run_in_threadpool(lambda: already_stored(self._live.now(), upload.content)):
+                if found := await run_in_threadpool(self._live.read, partial(already_stored, content=upload.content)):
                     return found
                 future: asyncio.Future[Stored | Exception] = asyncio.Future()
                 self._waiting.put_nowait((upload, future))
@@ -81,7 +79,7 @@ class UploadQueue:
                 await asyncio.to_thread(self._uploads.flush)
                 return
             uploads = [upload for upload, _ in batch]
-            outcomes = await asyncio.to_thread(lambda: self._uploads.add(uploads, self._live.now()))
+            outcomes = await asyncio.to_thread(self._live.read, partial(self._uploads.add, uploads))
         except Exception as error:  # such as a full disk; the next batch may do better
             logging.getLogger(__name__).error("Uploads cannot be stored: %s", error)
             outcomes = {upload.content: limits.busy(f"The upload cannot be stored: {error}") for upload, _ in batch}
@@ -93,7 +91,7 @@ class UploadQueue:
                 future.set_result(outcome)
 
 
-def upload_routes(queue: UploadQueue, captions: "LiveCaptions | None") -> APIRouter:
+def upload_routes(queue: UploadQueue, captions: Captions | None) -> APIRouter:
     routes = APIRouter(tags=["uploads"])
 
     @routes.post(
@@ -106,11 +104,12 @@ def upload_routes(queue: UploadQueue, captions: "LiveCaptions | None") -> APIRou
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the image file itself as the body, as `curl --data-binary @photo.jpg` does.")
         stored = await queue.store(request)
-        return await run_in_threadpool(answer, stored, request.headers.get("accept", "").startswith("application/json"))
+        caption = await captions.view(lambda: stored.store, stored.id) if captions else {}
+        as_json = request.headers.get("accept", "").startswith("application/json")
+        return await run_in_threadpool(answer, stored, caption, as_json)
 
-    def answer(stored: Stored, as_json: bool) -> Response:
+    def answer(stored: Stored, caption: dict[str, Any], as_json: bool) -> Response:
         store, image, cached = stored
-        caption = caption_view(captions, store, image) if captions else {}
         if as_json:
             return JSONResponse(image_view(store, image) | caption | {"cached": cached})
         arrays = {

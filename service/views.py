@@ -1,11 +1,17 @@
-"""Stored things as JSON for people."""
+"""Stored things as people see them."""
 
+import io
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from anyio import CapacityLimiter
+from anyio.to_thread import run_sync
+from fastapi import HTTPException
 
 from featshard.pipelines.descriptions import describe
-from featshard.store import FeatureStore
+from featshard.pipelines.originals import original_photo
+from featshard.store import FeatshardError, FeatureStore
 from featshard.store.formats.rows import extent
 
 if TYPE_CHECKING:
@@ -26,17 +32,35 @@ def image_view(store: FeatureStore, image: str) -> dict[str, Any]:
     }
 
 
-def caption_view(captions: "LiveCaptions", store: FeatureStore, image: str) -> dict[str, Any]:
-    """Each word's `attention` is rows of numbers from 0 to 99, over the whole picture."""
-    caption, words = captions.caption(store, store.image(image).id)
-    return {
-        "caption": caption.caption,
-        "words": [
-            {
-                "word": word,
-                "probability": probability,
-                "attention": None if heat is None else (99 * heat / max(heat.max(), 1e-12)).astype(int).tolist(),
-            }
-            for word, probability, heat, _ in words
-        ],
-    }
+def photo_view(store: FeatureStore, image: str, side: int) -> bytes:
+    info, encoded = store.image(image), io.BytesIO()
+    try:
+        with original_photo(info, enough_side=side) as picture:
+            picture.thumbnail((side, side))
+            picture.info.clear()
+            picture.save(encoded, "JPEG", quality=85)
+    except FeatshardError:
+        raise HTTPException(404, "The photograph is gone, has changed, or was never here.") from None
+    return encoded.getvalue()
+
+
+class Captions:
+    """Requests take turns at the model, and wait without holding a thread."""
+
+    def __init__(self, captions: "LiveCaptions") -> None:
+        self.name, self._captions, self._turn = captions.run.folder.name, captions, CapacityLimiter(1)
+
+    async def view(self, store: Callable[[], FeatureStore], image: str) -> dict[str, Any]:
+        """Each word's `attention` is rows of numbers from 0 to 99, over the whole picture."""
+        caption, words = await run_sync(lambda: self._captions.caption(store(), image), limiter=self._turn)
+        return {
+            "caption": caption.caption,
+            "words": [
+                {
+                    "word": word,
+                    "probability": probability,
+                    "attention": None if heat is None else (99 * heat / max(heat.max(), 1e-12)).astype(int).tolist(),
+                }
+                for word, probability, heat, _ in words
+            ],
+        }

@@ -1,5 +1,6 @@
 """A bounded cache of a remote store's bytes, which processes share. What came first goes first."""
 
+import logging
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -19,19 +20,18 @@ class Cache:
         if not gigabytes > 0:
             raise FeatshardError("The cache's size must be more than 0 GB.")
         self._path, self._limit = folder / FILE_NAME, gigabytes * 1e9
+        self._has_warned = False
         folder.mkdir(parents=True, exist_ok=True)
-        with self._connection() as database:
-            database.execute("pragma page_size = 16384")
-            database.execute("create table if not exists blobs (key text unique, data blob)")
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        with self._connection() as database:
+        rows = []
+        with self._faults_as_warnings(), closing(self._connect()) as database:
             database.execute("begin")
             rows = [database.execute("select data from blobs where key = ?", (key,)).fetchone() for key in keys]
         return [row and row[0] for row in rows]
 
     def put(self, blobs: Mapping[str, bytes | memoryview]) -> None:
-        with self._connection() as database:
+        with self._faults_as_warnings(), closing(self._connect()) as database:
             database.execute("begin immediate")
             largest = min(self._limit / 2, database.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) / 2)
             for key, data in blobs.items():
@@ -48,13 +48,20 @@ class Cache:
             if not database.execute("delete from blobs where rowid = (select min(rowid) from blobs)").rowcount:
                 return
 
+    def _connect(self) -> sqlite3.Connection:
+        """Anew each time, which is cheap, and safe across threads and forks."""
+        database = sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None)
+        for setting in ("synchronous = off", "secure_delete = off", "page_size = 16384"):
+            database.execute(f"pragma {setting}")
+        database.execute("create table if not exists blobs (key text unique, data blob)")
+        return database
+
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        """A new one each time, which is cheap, and safe across threads and forks."""
+    def _faults_as_warnings(self) -> Iterator[None]:
+        """A full disk or a damaged cache must not end a job that the service can still feed."""
         try:
-            with closing(sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None)) as database:
-                database.execute("pragma synchronous = off")
-                database.execute("pragma secure_delete = off")
-                yield database
+            yield
         except sqlite3.Error as error:
-            raise FeatshardError(f"The cache {self._path} cannot be used: {error}. It is safe to delete.") from None
+            if not self._has_warned:
+                logging.getLogger(__name__).warning("The cache %s fails: %s. It is safe to delete.", self._path, error)
+            self._has_warned = True

@@ -7,7 +7,7 @@ from pathlib import Path
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError
-from featshard.store.files import replace_durably, sync
+from featshard.store.files import read_problem, replace_durably, sync
 from featshard.store.manifest import INDEX, Log, Part, copies
 
 MOST_PARTS = 32
@@ -49,8 +49,8 @@ def _read_copy(path: Path, part: Part, into: memoryview) -> str | None:
     try:
         with path.open("rb") as file:
             size = file.readinto(into)
-    except FileNotFoundError:
-        return "is missing"
+    except OSError as error:
+        return read_problem(error)
     return None if size == part.size and xxh3_64_hexdigest(into) == part.checksum else "differs from its checksum"
 
 

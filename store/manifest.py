@@ -7,7 +7,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
-from featshard.store.files import replace_durably
+from featshard.store.files import MISSING, read_problem, replace_durably
 from featshard.store.versions import Version
 
 FORMAT = 1
@@ -139,8 +139,9 @@ def read_manifest(root: Path) -> Manifest:
     for path in copies(root, MANIFEST):
         try:
             return decode_manifest(path.read_bytes(), path)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
+        except OSError as error:
+            if (problem := read_problem(error)) != MISSING:
+                damage = damage or DamagedStoreError(f"{path} {problem}.")
         except DamagedStoreError as error:
             damage = damage or error
     cause = f"it has no {MANIFEST}" if root.exists() else "it does not exist"
@@ -152,8 +153,8 @@ def damaged_manifests(root: Path) -> dict[Path, str]:
     for path in copies(root, MANIFEST):
         try:
             decode_manifest(path.read_bytes(), path)
-        except FileNotFoundError:
-            problems[path] = "is missing"
+        except OSError as error:
+            problems[path] = read_problem(error)
         except DamagedStoreError:
             problems[path] = "differs from its checksum"
     return problems

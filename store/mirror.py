@@ -27,10 +27,11 @@ def mirror(
     root: Path,
     *,
     token: str | None = None,
+    verify: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> MirrorReport:
     """Fetch the files that `root` lacks. Its readers see the old state until the new one is whole, and an
-    interrupted run keeps the shards that it has."""
+    interrupted run keeps the shards that it has. With `verify`, those are checked too."""
     report, remote = MirrorReport(), RemoteSnapshot(Client(url, token))
 
     def copy(remote: RemoteSnapshot) -> None:
@@ -40,7 +41,7 @@ def mirror(
                 f"{root} is another store than {remote.location}, or has been written to since it was mirrored. "
                 "Give a new folder."
             )
-        listed = ours.files()
+        listed = {} if verify else ours.files()
         missing = {
             name: entry for name, entry in theirs.files().items() if not _has(root / name, entry, listed.get(name))
         }

@@ -23,7 +23,7 @@ from xxhash import xxh3_64
 
 from featshard.store import records
 from featshard.store.errors import DamagedStoreError, FeatshardError
-from featshard.store.files import sync
+from featshard.store.files import read_problem, sync
 from featshard.store.locations import LOCATION
 from featshard.store.manifest import FORMAT, Shard
 from featshard.store.records import Record
@@ -109,11 +109,8 @@ class ShardWriter:
 
 def read_record(path: str | Path, key: bytes, offset: int, size: int) -> bytes:
     """One record as it is stored, checked."""
-    descriptor = _open_for_reading(path)
-    try:
+    with _Reading(path) as descriptor:
         data = os.pread(descriptor, size, offset)
-    finally:
-        os.close(descriptor)
     if not records.is_intact(key, data):
         raise _damaged_record(path)
     return data
@@ -121,23 +118,17 @@ def read_record(path: str | Path, key: bytes, offset: int, size: int) -> bytes:
 
 def read_into(batch: records.Batch, path: str, wanted: Iterable[tuple[int, bytes, int, int]]) -> None:
     """`wanted` has each record's row in the batch, its key, its offset and its size."""
-    descriptor = _open_for_reading(path)
-    try:
+    with _Reading(path) as descriptor:
         for row, key, offset, size in wanted:
             if not batch.read(row, key, size, partial(_read_at, descriptor, offset)):
                 raise _damaged_record(path)
-    finally:
-        os.close(descriptor)
 
 
 def read_spans(path: str, wanted: Iterable[tuple[int, memoryview]]) -> None:
     """Fill each buffer from its offset, unchecked: for a receiver who checks."""
-    descriptor = _open_for_reading(path)
-    try:
+    with _Reading(path) as descriptor:
         if any(os.preadv(descriptor, [buffer], offset) != len(buffer) for offset, buffer in wanted):
             raise _damaged_record(path)
-    finally:
-        os.close(descriptor)
 
 
 def peek_fields(
@@ -162,12 +153,26 @@ def peek_fields(
     return found[0].view("<i4"), found[1].view("<f4"), ends
 
 
-def _open_for_reading(path: str | Path) -> int:
+class _Reading:
     """Shards are opened for each read, which costs little, so that their number has no limit."""
-    try:
-        return os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        raise DamagedStoreError(f"{path} is missing. {_REPAIR}") from None
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> int:
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY)
+        except OSError as error:
+            raise self._damage(error) from None
+        return self._descriptor
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        os.close(self._descriptor)
+        if isinstance(error, OSError):
+            raise self._damage(error) from None
+
+    def _damage(self, error: OSError) -> DamagedStoreError:
+        return DamagedStoreError(f"{self._path} {read_problem(error)}. {_REPAIR}")
 
 
 def _read_at(descriptor: int, offset: int, buffers: list[Any]) -> int:

@@ -36,6 +36,9 @@ def vacuum(root: Path, *, drop_versions: Sequence[str] = ()) -> VacuumReport:
     disk needs room for only one."""
     with open_writer(root) as writer:
         before = _size(writer.manifest)
+        if writer.manifest.is_mirror and not drop_versions:  # it follows its origin's merges
+            _remove_unlisted(writer)
+            return VacuumReport(before, before)
         if unknown := [each for each in drop_versions if each not in writer.manifest.series]:
             known = ", ".join(writer.manifest.series) or "none"
             raise NotFoundError(f"{root} has no version {unknown[0]!r}. Its versions: {known}.")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.errors import DamagedStoreError
+from featshard.store.files import read_problem
 from featshard.store.logs import damaged_copies, read_log
 from featshard.store.manifest import SPARE, Shard, damaged_manifests, shard_file
 from featshard.store.shards import file_checksum
@@ -105,5 +106,5 @@ def _problem(path: Path, shard: Shard) -> str | None:
         if (size := path.stat().st_size) != shard.size:
             return f"has {size} bytes instead of {shard.size}"
         return None if file_checksum(path) == shard.checksum else "differs from its checksum"
-    except FileNotFoundError:
-        return "is missing"
+    except OSError as error:
+        return read_problem(error)

@@ -22,7 +22,7 @@ from featshard.store.manifest import (
     Manifest,
     Series,
     copies,
-    encode_manifest,
+    damaged_manifests,
     is_store,
     read_manifest,
     shard_file,
@@ -53,8 +53,7 @@ def open_writer(root: Path, *, create: bool = False, patience: float = LOCK_PATI
         scratch.mkdir(parents=True)
         try:
             manifest = read_manifest(root) if is_store(root) else Manifest(id=secrets.token_hex(8))
-            text = encode_manifest(manifest)
-            if not all(path.exists() and path.read_bytes() == text for path in copies(root, MANIFEST)):
+            if damaged_manifests(root) or len({path.read_bytes() for path in copies(root, MANIFEST)}) > 1:
                 write_manifest(root, manifest, scratch)
             yield StoreWriter(root, scratch, manifest, last_writer_was_killed=was_killed)
         finally:

@@ -166,10 +166,7 @@ def test_the_default_metrics_need_neither_java_nor_the_toolkit(tmp_path, monkeyp
     [
         ["flickr30k/1000092795.jpg", "flickr30k/10002456.jpg"],
         [41, 42],
-        pytest.param(
-            ["holiday/42.jpg", "holiday/73.jpg"],
-            marks=pytest.mark.xfail(strict=True, reason="a fault: a file called 42.jpg is taken for COCO's image 42"),
-        ),
+        ["holiday/42.jpg", "holiday/73.jpg"],
     ],
     ids=["other names", "some numbers coincide", "own files named like COCO's numbers"],
 )

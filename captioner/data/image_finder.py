@@ -13,6 +13,8 @@ from featshard.store.image_names import coco_number, stem
 _MAX_FOLDERS = 16
 # "139.0" is how a spreadsheet may write 139; but "photo.2" and "1.4e+05" are not "photo" and "1".
 _EXTENSION = re.compile(r"\.[a-z][a-z0-9]{1,3}$|^\d+\.0$")
+# COCO's files have twelve digits: holiday/42.jpg is not its image 42.
+_OWN_NUMBERED_FILE = re.compile(r"(^|[/\\])\d{1,11}\.[a-z]\w*$", re.IGNORECASE)
 
 
 class ImageFinder:
@@ -25,7 +27,8 @@ class ImageFinder:
     def find(self, name: str, asked_by: object) -> str | None:
         if name in self._images:
             return name
-        candidates = next(filter(None, map(self._by_key.get, _keys(name))), None)
+        keys = (key for key in _keys(name) if not (isinstance(key, int) and _OWN_NUMBERED_FILE.search(name)))
+        candidates = next(filter(None, map(self._by_key.get, keys)), None)
         if candidates and len(candidates) > 1:
             raise AmbiguousNameError(
                 f"{asked_by}: {quoted(name)} fits several images of {self._source}: "

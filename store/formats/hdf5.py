@@ -43,14 +43,18 @@ def _decode(file: h5py.File, name: str) -> Features:
     try:
         features, boxes = file[name + FEATURES], file.get(name + BOXES)
         size = as_size(*(features.attrs.get(side, unknown) for side, unknown in zip(SIDES, UNKNOWN_SIZE, strict=True)))
-        return Features(size, {"regions": as_regions(_load(features), None if boxes is None else _load(boxes))})
+        return Features(
+            size, {"regions": as_regions(_load(file, features), None if boxes is None else _load(file, boxes))}
+        )
     except (OSError, KeyError, RuntimeError, TypeError) as error:
         raise RowError(f"it cannot be read: {error}") from None
 
 
-def _load(dataset: Any) -> NDArray[Any]:
-    # External storage would let a file that someone sent copy our own files into the store.
-    if not isinstance(dataset, h5py.Dataset) or dataset.external:
+def _load(file: h5py.File, dataset: Any) -> NDArray[Any]:
+    # Links and external storage would let a file that someone sent copy our own files into the store.
+    if not isinstance(dataset, h5py.Dataset) or dataset.file != file or dataset.external or dataset.is_virtual:
         raise RowError("it is not an array inside this file")
+    if dataset.size and not dataset.id.get_storage_size():
+        raise RowError("it was never written")  # HDF5 would answer with zeros
     check_value_count(dataset.size or 0)
     return np.asarray(dataset)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -32,7 +33,7 @@ SIZE = "size"  # our addition, which the peer's loader passes over
 
 
 def read(path: Path) -> Iterator[Row]:
-    """`path` is the _att folder, its name without _att, or the folder that holds it."""
+    """`path` is the _att folder, or the folder that holds it."""
     folder = _attention_folder(path)
     siblings = (folder.with_name(folder.name.removesuffix("_att") + ending) for ending in ("_fc", "_box"))
     means, boxes = (each if each.is_dir() else None for each in siblings)
@@ -73,10 +74,9 @@ def _attention_folder(path: Path) -> Path:
     inside = sorted(path.glob("*_att/"))
     if len(inside) > 1:
         raise FeatshardError(f"{path} holds {' and '.join(each.name for each in inside)}. Give one of them.")
-    for folder in (*inside, Path(f"{path}_att"), path):
-        if folder.is_dir():
-            return folder.absolute()
-    raise FeatshardError(f"{path} is not a folder of .npz files, such as cocobu_att.")
+    if not path.is_dir():
+        raise FeatshardError(f"{path} is not a folder of .npz files, such as cocobu_att.")
+    return (inside[0] if inside else path).absolute()
 
 
 def _decode(attention: Path, mean: Path | None, boxes: Path | None) -> Features:
@@ -92,7 +92,16 @@ def _decode(attention: Path, mean: Path | None, boxes: Path | None) -> Features:
             return Features(size, {"regions": as_regions(features, _load(boxes.open("rb")) if boxes else None)})
         whole = _load(mean.open("rb")).ravel() if mean else features.mean(axis=(0, 1), dtype=np.float32)
         return Features(size, {"grid": {"features": as_features(features)}, "global": {"features": as_features(whole)}})
-    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        RuntimeError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise RowError(f"it cannot be read: {error}") from None
 
 

@@ -30,6 +30,13 @@ class Row(NamedTuple):
     stamp: int  # changes when the row does, and saves decoding it when it does not
     decode: Callable[[], Features]
 
+    @classmethod
+    def unreadable(cls, name: str, place: str, reason: str) -> "Row":
+        def refuse() -> Features:
+            raise RowError(reason)
+
+        return cls(name, place, 0, refuse)
+
 
 def extent(size: tuple[int, int], boxes: NDArray[Any]) -> tuple[int, int]:
     """The image's size, or where its file did not give one, as far as its boxes reach."""

@@ -45,7 +45,10 @@ class Table(NamedTuple):
                 if not line:
                     return
                 if len(line) == LONGEST_LINE:
-                    raise FeatshardError(f"{path}: line {number} is longer than the limit of {LONGEST_LINE:,} bytes.")
+                    while line and not line.endswith(b"\n"):
+                        line = file.readline(LONGEST_LINE)
+                    yield Row.unreadable("", f"line {number}", f"it is longer than {LONGEST_LINE:,} bytes")
+                    continue
                 line = line.rstrip()
                 name = _unquoted(line[:1024].partition(b"\t")[0])
                 if line and name.lower() not in _HEADER_IDS:

@@ -1,5 +1,6 @@
 import base64
 import json
+import subprocess
 import zipfile
 
 import h5py
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from featshard.pipelines import Reporter, caption, export_features, import_features, importing, train, train_concepts
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
-from featshard.store.formats import FORMATS
+from featshard.store.formats import FORMATS, tsv
 from tests.photos import featshard
 from tests.scenes import SCHEDULE, quick_config, scene, subject, write_captions, write_store
 from tests.shared_data import shared
@@ -55,7 +56,7 @@ def test_exports_have_the_layouts_that_other_loaders_expect(tmp_path):
     (tmp_path / "captions.json").write_text(json.dumps({"images": images}))
     for format in FORMATS:
         report = export_features(store, tmp_path / format, format=format, captions=tmp_path / "captions.json")
-        assert (report.exported, report.left_out) == (1, 1)
+        assert (report.exported, report.left_out, report.failures[0].id) == (1, 1, "scene9.jpg")
     assert (tmp_path / "bottom-up").read_text().startswith("107\t100\t100\t3\t")
     name, _, _, labels, _, attributes, *_ = (tmp_path / "lxmert").read_text().split("\t")
     assert name == "scene7"
@@ -84,12 +85,23 @@ def test_lxmert_has_height_first_and_labels_with_names(tmp_path):
     store = FeatureStore.open(tmp_path / "back")
     names = [store.names("regions", each)[store.get("scene2", "regions")[each][0]] for each in ("labels", "attributes")]
     assert names == ["horse", "unlabelled"]
+    (tmp_path / "attributes_vocab.txt").write_text("blue\n")
+    with pytest.raises(ConflictError, match="other names"):
+        import_features(tmp_path / "out.tsv", tmp_path / "back", format="lxmert", labels=tmp_path)
 
 
-def test_the_grid_goes_through_npz(tmp_path):
+def test_the_grid_goes_through_npz_and_joins_the_regions(tmp_path):
     export_features(write_store(tmp_path / "store", [2]), tmp_path / "out", format="npz", group="grid")
-    import_features(tmp_path / "out", tmp_path / "back", format="npz")
+    for name, seed in (("regions.tsv", 0), ("other.tsv", 1)):
+        table(tmp_path / name, row("scene2", seed))
+    for counts in ((1, 0), (0, 1)):
+        for name, format in (("regions.tsv", "bottom-up"), ("out", "npz")):
+            report = import_features(tmp_path / name, tmp_path / "back", format=format)
+            assert (report.imported, report.cached) == counts
+    refused = import_features(tmp_path / "other.tsv", tmp_path / "back", format="bottom-up", replace=True)
+    assert "would lose its grid and global" in refused.failures[0].reason
     store = FeatureStore.open(tmp_path / "back")
+    assert store.get("scene2", "regions")["features"].shape == (3, 48)
     np.testing.assert_equal(store.get("scene2", "grid"), scene(2)["grid"])
     np.testing.assert_allclose(store.get("scene2", "global")["features"], scene(2)["global"]["features"], rtol=2e-3)
 
@@ -169,8 +181,12 @@ def test_nothing_is_unpickled_and_bad_arrays_are_named(tmp_path):
     (folder / "5.npz").write_bytes((folder / "1.npz").read_bytes()[:-40])
     with zipfile.ZipFile(folder / "6.npz", "w") as archive, archive.open("feat.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
+    with zipfile.ZipFile(folder / "7.npz", "w") as archive:
+        archive.writestr("feat.npy", b"\x93NUMPY\x01\x00\x04\x00{('\n")
+    np.savez(folder / "caf\udce9", z=arrays["1"])
     report = import_features(tmp_path, tmp_path / "store", format="npz")
-    assert [failure.id for failure in report.failures] == list("23456")
+    assert list(FeatureStore.open(tmp_path / "store")) == ["1", "caf\\xe9"]
+    assert [failure.id for failure in report.failures] == list("234567")
     assert not (tmp_path / "sprung").exists()
     with pytest.raises(FeatshardError, match="needs boxes"):
         export_features(tmp_path / "store", tmp_path / "out.tsv", format="bottom-up")
@@ -196,3 +212,24 @@ def test_an_imported_store_trains(tmp_path, with_boxes):
         train(store, captions, tmp_path / name, model=replace(quick_config(name), add_grid=False), schedule=SCHEDULE)
         said = caption(tmp_path / name, store, images=[f"scene{number}" for number in range(54, 63)]).captions
         assert sum(subject(number) in each.caption for number, each in enumerate(said, 54)) >= 8
+
+
+def test_a_pipe_with_dotted_ids_and_an_endless_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(tsv, "LONGEST_LINE", 2000)
+    lines = [row(f"clip{number}.01", number) for number in range(40)]
+    source = table(tmp_path / "in.tsv", *lines[:20], bytes(5000), *lines[20:])
+    with subprocess.Popen(["cat", source], stdout=subprocess.PIPE) as cat:
+        report = import_features(f"/dev/fd/{cat.stdout.fileno()}", tmp_path / "store", format="bottom-up")
+    assert (report.imported, [failure.reason[:7] for failure in report.failures]) == (40, ["line 21"])
+    export_features(tmp_path / "store", tmp_path / "out.tsv", format="lxmert")
+    assert (tmp_path / "out.tsv").read_text().startswith("clip0.01\t")
+
+
+def test_hdf5_gives_only_what_was_written_into_it(tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as other, h5py.File(tmp_path / "in.h5", "w") as file:
+        other["private"] = file["1_features"] = np.ones((2, 8), np.float32)
+        file["2_features"] = h5py.ExternalLink(tmp_path / "other.h5", "private")
+        file.create_dataset("3_features", (2, 8), np.float32)
+        file.create_virtual_dataset("4_features", h5py.VirtualLayout((2, 8), np.float32))
+    report = import_features(tmp_path / "in.h5", tmp_path / "store", format="hdf5")
+    assert (report.imported, [failure.id for failure in report.failures]) == (1, list("234"))

@@ -54,6 +54,7 @@ def test_records_and_batches_are_safetensors(service, root):
         ("/v1/batches/regions", {"body": bytes(BODY_BYTES + 1)}, 413, "limit"),
         ("/v1/batches/regions", {"body": iter([bytes(BODY_BYTES), b" "])}, 413, "limit"),
         ("/v1/batches/regions", {"json": {"images": "1"}}, 422, "list"),
+        ("/v1/batches/regions", {"json": {"images": [float("nan")]}}, 422, "images.0"),
         (f"/v1/stored/{REGIONS.id}", {"body": b"odd"}, 422, "entries"),
         (f"/v1/stored/{REGIONS.id}", {"body": np.array([(1, 0, 2**31)], protocol.SPAN).tobytes()}, 413, "Split it"),
         (f"/v1/stored/{REGIONS.id}", {"body": np.array([(1, 2**63, 9)], protocol.SPAN).tobytes()}, 410, "no longer"),

@@ -134,6 +134,9 @@ def test_the_cache_keeps_to_its_size_and_hands_out_no_damage(service, root, tmp_
     assert 250_000 < file.stat().st_size < 450_000
     flip(file, file.read_bytes().rindex(arrays_of(299)["features"].tobytes()[:64]))
     assert_holds(store, numbered(299, 300))
+    for spoil in (file.unlink, lambda: file.write_text("no database" * 99)):
+        spoil()
+        assert_holds(store, numbered(299, 300))
 
 
 def test_training_and_captioning_from_a_url_equal_the_folders(tmp_path, monkeypatch):
@@ -169,13 +172,14 @@ def test_a_mirror_fetches_only_what_it_lacks(service, root, tmp_path):
     add(root, numbered(12, 14))
     assert "Fetched 2 shards" in featshard("mirror", service.url, "-o", copy, **TOKENS).stderr
     reader = FeatureStore.open(copy)
+    vacuum(copy)
     vacuum(root)
     assert fetched() == len(list(copy.rglob("*.lmdb"))) == 2
     assert_holds(reader, numbered(0, 14))
     flip(min(copy.rglob("*.lmdb")), 9)
     with pytest.raises(FeatshardError, match="is a mirror"):
         repair(copy)
-    assert fetched() == 1
+    assert mirror(service.url, copy, token=READ, verify=True).shards_fetched == 1
     assert not verify(copy).damage
 
 

@@ -39,3 +39,11 @@ def test_neighbours_are_those_of_a_full_comparison(tmp_path, monkeypatch, candid
         expected = np.argsort(-cosines(vectors, vectors[number]))[1:6]
         nearest = neighbours.Neighbours().nearest(store, f"scene{number}", 5)
         assert {image for image, _ in nearest} == {f"scenes/scene{other}.jpg" for other in expected}
+
+
+def test_a_lost_shard_hides_only_its_own_images(tmp_path):
+    store = FeatureStore.open(write_store(write_store(tmp_path, range(9)), range(9, 18)))
+    for folder in tmp_path.glob("shards/*"):
+        min(folder.iterdir()).unlink()
+    assert Search().find(store, "object", "dog").tolist() == [9, 12, 15]
+    assert len(neighbours.Neighbours().nearest(store, "scene9", 20)) == 8

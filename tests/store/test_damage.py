@@ -1,4 +1,7 @@
+import errno
 import os
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -68,3 +71,20 @@ def test_a_manifest_that_is_still_json_does_not_pass(tmp_path, shard):
     manifest = tmp_path / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"cat"', '"bat"'))
     assert FeatureStore.open(tmp_path).names("regions", "labels") == ["cat", "dog"]
+
+
+def test_a_bad_sector_is_damage_like_any_other(tmp_path, shard):
+    def failing(opener):
+        def open_(path, *arguments, **options):
+            if Path(path) in bad:
+                raise OSError(errno.EIO, "Input/output error")
+            return opener(path, *arguments, **options)
+
+        return open_
+
+    bad = {shard, tmp_path / "manifest.json", *tmp_path.glob("index/ids.*")}
+    with mock.patch("os.open", failing(os.open)), mock.patch("pathlib.Path.open", failing(Path.open)):
+        assert_holds(FeatureStore.open(tmp_path), numbered(6, 9))
+        damage = verify(tmp_path).damage
+    assert {tmp_path / each.file for each in damage} == bad
+    assert damage[-1].images == list(numbered(0, 6))
