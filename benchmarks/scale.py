@@ -5,8 +5,8 @@ WORK keeps the stores between runs, and needs 15 GB. Commands are timed whole, s
 """
 
 import os
-import re
 import shutil
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -27,16 +27,11 @@ Figures = Iterator[tuple[str, str]]
 
 
 def reading(root: Path, images: int) -> list[tuple[str, str]]:
-    def peak() -> str:
-        kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-        return f"{int(kibibytes) * 1024 / 1e6:.0f} MB"
-
     def batches() -> str:
         picks = ([generated_stores.image_id(each) for each in random.integers(images, size=64)] for _ in range(30))
         return duration(np.median([timed(partial(store.batch, ids, "regions"))[0] for ids in picks]))
 
-    seconds, store = timed(lambda: FeatureStore.open(root))
-    figures = [("Opening; the process's peak", f"{duration(seconds)}; {peak()}")]
+    store, figures = FeatureStore.open(root), []
     name = generated_stores.image_id(images // 2)
     names = {"id": name, "file name": Path(name).name, "stem": Path(name).stem, "COCO number": images // 2}
     for kind, each in names.items():
@@ -51,6 +46,14 @@ def reading(root: Path, images: int) -> list[tuple[str, str]]:
         random = np.random.default_rng(0)
         figures.append((f"Random batch of 64, {state}", batches()))
     return figures
+
+
+def opening(root: Path) -> Figures:
+    program = "import sys, time; from featshard.store import FeatureStore; start = time.perf_counter(); store = "
+    program += "FeatureStore.open(sys.argv[1]); {}print(time.perf_counter() - start)"
+    for title, more in (("Opening", ""), ("Opening and a record", "store.get(next(store.ids()), 'regions'); ")):
+        _, megabytes, output = measured_command(sys.executable, "-c", program.format(more), root)
+        yield title, f"{duration(float(output))}; {megabytes:,.0f} MB"
 
 
 def command(title: str, *arguments: object) -> tuple[str, str]:
@@ -111,6 +114,7 @@ def main(work: Path, sizes: tuple[str, ...]) -> None:
             {
                 "": f"{images:,}",
                 "On disk": f"{sum(file.stat().st_size for file in root.rglob('*')) / 1e9:.1f} GB",
+                **dict(opening(root)),
                 **dict(timed_in_new_process(partial(reading, root, images))[1]),
                 **dict([command("`info`", "info", root), command("`verify`", "verify", root)]),
                 **dict(searching(root)),

@@ -14,6 +14,7 @@ from featshard.extract.images import is_image_file
 from featshard.extract.recipe import Recipe, make_recipe
 from featshard.extract.settings import GROUPS, Device, ModelSettings, Precision, Selection
 from featshard.pipelines import disk_space
+from featshard.pipelines.collector import collector_paused
 from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, open_pool
 from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
@@ -72,7 +73,8 @@ def extract(
     paths = user_paths(sources)
     check_sources(paths, name)
     check_placement(device, precision, workers, address)
-    files = list(scan(paths, name))
+    with collector_paused():
+        files = list(scan(paths, name))
     if not any(file.named or is_image_file(file.path) for file in files):
         raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
     settings = ModelSettings(

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from featshard.extract.images import ImageError, is_image_file, read_image_file
+from featshard.pipelines.collector import collector_paused
 from featshard.pipelines.given_boxes import Boxes
 from featshard.pipelines.scanning import FoundFile, id_under, printable
 from featshard.store.catalog import Catalog, ImageEntry, content_digest
@@ -26,6 +27,7 @@ class Input(NamedTuple):
         return not self.file.error and self.stored is not None and self.stored.stamp == self.file.stamp
 
 
+@collector_paused()
 def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -> list[Input]:
     """The images among `files`. Two files share an id only if their content is the same."""
     inputs: list[Input] = []

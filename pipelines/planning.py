@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.extract.images import ImageError, read_image_file
+from featshard.pipelines.collector import collector_paused
 from featshard.pipelines.given_boxes import Boxes, boxes_digest
 from featshard.pipelines.identity import Input
 from featshard.pipelines.scanning import printable
@@ -73,6 +74,7 @@ class Plan:
     """New and changed files are read and hashed a little ahead of the workers, so a large job starts at
     once. Files with equal content become one work item."""
 
+    @collector_paused()
     def __init__(
         self, inputs: Sequence[Input], snapshot: Snapshot, versions: Mapping[str, Version], cache: Cache
     ) -> None:

@@ -19,6 +19,7 @@ from featshard.store.versions import Version
 
 NO_NUMBER = 2**64 - 1
 CANDIDATES_SHOWN = 10
+_PIECE = 1 << 18
 IMAGE = np.dtype(
     [
         ("position", "<u4"),  # in the list of ids; a later entry for a position replaces an earlier one
@@ -63,7 +64,7 @@ def encode_ids(ids: Iterable[str]) -> bytes:
 class Catalog:
     def __init__(self, ids: bytearray, images: bytearray, sources: tuple[Source, ...]) -> None:
         self._ids = ids
-        self._ends = np.flatnonzero(np.frombuffer(ids, np.uint8) == 0).data
+        self._ends = _zero_bytes(ids).data
         self._sources = sources
         rows = self._history = np.frombuffer(images, IMAGE)
         if len(rows) > len(self):
@@ -171,15 +172,23 @@ class _SortedColumn:
     """Binary search in twelve bytes an image; a dictionary would take ten times the memory."""
 
     def __init__(self, column: NDArray[np.uint64]) -> None:
-        order = column.argsort().astype(np.uint32)
-        self._order = order.data
-        self._values = column[order].astype(np.ulonglong, copy=False).data
+        values = column.astype(np.ulonglong)
+        self._order = values.argsort().astype(np.uint32).data
+        values.sort()
+        self._values = values.data
 
     def positions(self, value: int) -> list[int]:
         start = end = bisect_left(self._values, value)
         while end < len(self._values) and self._values[end] == value:
             end += 1
         return self._order[start:end].tolist()
+
+
+def _zero_bytes(data: bytearray) -> NDArray[Any]:
+    """A piece at a time, so that no second array as long as the data is needed."""
+    values, kind = np.frombuffer(data, np.uint8), np.min_scalar_type(len(data))
+    pieces = (np.flatnonzero(values[at : at + _PIECE] == 0) + at for at in range(0, len(data) + 1, _PIECE))
+    return np.concatenate([piece.astype(kind) for piece in pieces])
 
 
 def _hash(text: str) -> int:

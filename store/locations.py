@@ -1,6 +1,7 @@
 """Where each record of a version lies: key -> shard, offset and size."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,28 @@ class Locations:
         entries = np.frombuffer(log, LOCATION)
         listed = np.isin(entries["shard"], list(shards))
         self.entries: NDArray[Any] = entries if listed.all() else entries[listed]
-        prefixes = key_prefixes(self.entries["key"])
-        self._order = prefixes.argsort(kind="stable").astype(np.uint32)
-        self._sorted_prefixes = prefixes[self._order]
+        self._sorted_prefixes = np.sort(key_prefixes(self.entries["key"]))
+
+    @cached_property
+    def _order(self) -> NDArray[np.uint32]:
+        has_ties = (self._sorted_prefixes[1:] == self._sorted_prefixes[:-1]).any()  # a stable sort is far slower
+        return key_prefixes(self.entries["key"]).argsort(stable=bool(has_ties)).astype(np.uint32)
+
+    def count(self, keys: NDArray[Any]) -> int:
+        """How many of these keys there are, judged by their first eight bytes. Far quicker than finding them."""
+        prefixes = np.sort(key_prefixes(keys))
+        if not len(self.entries):
+            return 0
+        return int(
+            (self._sorted_prefixes.take(self._sorted_prefixes.searchsorted(prefixes), mode="clip") == prefixes).sum()
+        )
 
     def find(self, keys: NDArray[Any]) -> NDArray[np.intp]:
         """The index in `entries` of each key, or -1."""
         found = np.full(len(keys), -1, np.intp)
         prefixes = key_prefixes(keys)
-        places = self._sorted_prefixes.searchsorted(prefixes, side="right") - 1
+        places, in_order = np.empty_like(found), prefixes.argsort()  # searching in order stays in the cache
+        places[in_order] = self._sorted_prefixes.searchsorted(prefixes[in_order], side="right") - 1
         searching = np.flatnonzero(places >= 0)
         # Goes round again only for different keys that begin with the same eight bytes.
         while len(searching := searching[self._sorted_prefixes[places[searching]] == prefixes[searching]]):
@@ -49,4 +63,4 @@ def record_keys(version: Version, contents: NDArray[Any], boxes_digests: NDArray
 
 
 def key_prefixes(keys: NDArray[Any]) -> NDArray[np.uint64]:
-    return np.ascontiguousarray(keys).view("<u8")[::2].copy()
+    return keys.view([("prefix", "<u8"), ("rest", "<u8")])["prefix"].copy()

@@ -59,7 +59,7 @@ def _summarise_version(snapshot: BaseSnapshot, version_id: str) -> VersionSummar
         records[f"{shard.device} {shard.precision}"] += shard.records
     return VersionSummary(
         version=version_id,
-        images=int((snapshot.places(version_id) >= 0).sum()),
+        images=snapshot.locations(version_id).count(snapshot.catalog.keys(series.version)),
         shards=len(series.shards),
         bytes=sum(shard.size for shard in series.shards.values()),
         fields={field.name: f"{field.describe_shape()} {field.dtype}" for field in series.version.fields},

@@ -1,7 +1,5 @@
 """Copies one store's images into another, as they are stored."""
 
-import numpy as np
-
 from featshard.store.shards import ShardWriter
 from featshard.store.snapshot import Snapshot
 from featshard.store.writer import StoreWriter
@@ -12,7 +10,7 @@ def copy_images(source: Snapshot, writer: StoreWriter) -> None:
     target, shards = writer.at_opening, {}
     for version_id in source.manifest.series.keys() & target.manifest.series.keys():
         series, entries = source.manifest.series[version_id], source.locations(version_id).entries
-        lacking = target.locations(version_id).find(np.ascontiguousarray(entries["key"])) < 0
+        lacking = target.locations(version_id).find(entries["key"]) < 0
         for location in entries[lacking].tolist():
             origin = series.shards[location[1]]
             if (kind := (version_id, origin.device, origin.precision)) not in shards:
