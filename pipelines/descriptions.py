@@ -13,6 +13,7 @@ from featshard.store.versions import UNLABELLED
 LEAST_CONCEPT_SCORE = 0.05
 CONTENT_WORDS = ("noun", "verb", "adjective")
 WEAK_MARK = "*"
+PERSON = "person"  # shown without a guessed adjective: the colour of a coat would read as that of the skin
 
 
 class Region(NamedTuple):
@@ -49,7 +50,7 @@ def _regions(store: FeatureStore, regions: Arrays, concepts: Arrays) -> list[Reg
             names[field][regions[field][index]] if field in regions else UNLABELLED
             for field in ("attributes", "labels")
         )
-        if "attributes" in concepts:
+        if "attributes" in concepts and label != PERSON:
             overlaps = box_iou(corners[None], concepts["boxes"])[0]  # the regions may have been made again since
             if overlaps.max(initial=0) >= MATCHING_IOU:
                 attribute = store.names("concepts", "attributes")[concepts["attributes"][overlaps.argmax()]] + WEAK_MARK

@@ -16,6 +16,7 @@ from featshard.store.records import Arrays
 FOLDS = 4
 BATCH = 128
 EPOCHS = 5
+KEPT_IN_MEMORY = 4 * BATCH
 FEWEST_STEPS, MOST_STEPS = 100, 3000
 LEARNING_RATE = 0.05
 WEIGHT_DECAY = 0.05
@@ -66,9 +67,18 @@ def _fit_folds(
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     dtype = torch.float32 if runtime.on_gpu else runtime.dtype  # float16 gradients would need scaling
 
-    for step, (positions, batch) in enumerate(zip(batches, train.read(batches), strict=True), 1):
+    def centred(batch: Arrays) -> tuple[Tensor, Tensor]:
         features, exists = instances(batch, runtime.device)
-        features, present = features.sub_(centre).to(dtype), train.present[positions].to(runtime.device)
+        return features.sub_(centre).to(dtype), exists
+
+    inputs: Iterator[tuple[Tensor, Tensor]]
+    if images <= KEPT_IN_MEMORY:  # so few would be read again dozens of times
+        everything, existing = centred(next(train.read([torch.arange(images)])))
+        inputs = ((everything[positions], existing[positions]) for positions in batches)
+    else:
+        inputs = map(centred, train.read(batches))
+    for step, (positions, (features, exists)) in enumerate(zip(batches, inputs, strict=True), 1):
+        present = train.present[positions].to(runtime.device)
         for fold, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
             others = (folds[positions] != fold).to(runtime.device)
             logits = functional.linear(features[others], weight.to(dtype)) + bias

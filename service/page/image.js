@@ -31,8 +31,9 @@ function describe(overview, image, photo) {
   ];
 }
 
-function box({ width, height }, { box: [left, top, right, bottom], name }, rank) {
-  const element = el("div", { className: name && rank < BOXES_NAMED ? "box named" : "box" }, name && el("span", {}, name));
+function box({ width, height, regions }, { box: [left, top, right, bottom], name, score }, rank) {
+  const isNamed = name && rank < BOXES_NAMED && score >= regions[0].score / 3;
+  const element = el("div", { className: isNamed ? "box named" : "box" }, name && el("span", {}, name));
   Object.assign(element.style, {
     left: percent(left / width),
     top: percent(top / height),
