@@ -13,6 +13,7 @@ import io
 import resource
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -58,13 +59,15 @@ def peer_rates(peer: Path, store: FeatureStore, dataset: Dataset, steps: int) ->
     models, wrapper, rewards = (
         importlib.import_module(f"captioning.{name}") for name in ("models", "modules.loss_wrapper", "utils.rewards")
     )
+    # It expects frequencies from a file. Their values do not change its speed.
     rewards.CiderD_scorer = rewards.CiderD(df="corpus")
+    vars(rewards.CiderD_scorer.cider_scorer).update(df_mode="given", ref_len=8.7, document_frequency=defaultdict(float))
     vocabulary, images = dataset.vocabulary(), dataset.split("train")[: 4 * DECODING_BATCH]
     sizes = {"input_encoding_size": 1000, "rnn_size": 1000, "att_hid_size": 512, "num_layers": 2, "max_length": WORDS}
     sizes |= {"fc_feat_size": 2048, "att_feat_size": 2048, "vocab_size": len(vocabulary) - 1}
     training = {"drop_prob_lm": 0.5, "label_smoothing": 0, "structure_loss_type": "", "train_sample_n": PER_IMAGE}
     training |= {"cider_reward_weight": 1, "bleu_reward_weight": 0, "sc_sample_method": "greedy", "sc_beam_size": 1}
-    training |= {"train_sample_method": "sample", "train_beam_size": 1}
+    training |= {"train_sample_method": "sample", "train_beam_size": 1, "use_ppo": 0}
     words = dict.fromkeys(map(str, range(1, len(vocabulary))), "")
     options = SimpleNamespace(caption_model="updown", vocab=words, **sizes, **training)
     model = models.setup(options)

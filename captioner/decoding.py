@@ -29,25 +29,30 @@ class Decoder:
 
 
 class ModelStepper:
-    @torch.no_grad()
-    def __init__(self, decoder: Decoder, features: Tensors) -> None:
-        self._decoder = decoder
-        self._memory = decoder.model.encode(decoder.maths, features)
+    """While it is `recording`, autograd follows it, and it keeps each step's places and logits."""
+
+    def __init__(self, decoder: Decoder, features: Tensors, *, recording: bool = False) -> None:
+        self._decoder, self.recording = decoder, recording
+        self.recorded: list[tuple[Tensor, Tensor]] = []
+        with torch.set_grad_enabled(recording):
+            self._memory = decoder.model.encode(decoder.maths, features)
         self._state: State = ()
         self.image_count, self.device = len(self._memory["gates"]), self._memory["gates"].device
         self.attention: Tensors = {}  # of the last step
 
-    @torch.no_grad()
     def __call__(self, rows: Rows, tokens: Tensor, parents: Tensor | None) -> Tensor:
         model, maths = self._decoder.model, self._decoder.maths
-        if parents is None:
-            state = model.initial_state(maths, len(rows))
-        else:
-            state = tuple(each.index_select(0, parents) for each in self._state)
-        hidden, self._state, self.attention = model.step(
-            maths, self._memory, rows, self._decoder.word_terms(tokens), state
-        )
-        return model.logits(maths, hidden).log_softmax(dim=1, dtype=maths.exact)
+        with torch.set_grad_enabled(self.recording):
+            if parents is None:
+                state = model.initial_state(maths, len(rows))
+            else:
+                state = tuple(each.index_select(0, parents) for each in self._state)
+            words = self._decoder.word_terms(tokens)
+            hidden, self._state, self.attention = model.step(maths, self._memory, rows, words, state)
+            logits = model.logits(maths, hidden)
+        if self.recording:
+            self.recorded.append((rows.places, logits))
+        return logits.detach().log_softmax(dim=1, dtype=maths.exact)
 
 
 class EnsembleStepper:

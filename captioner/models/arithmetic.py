@@ -1,12 +1,14 @@
 """How a pass through a model does its arithmetic: the precision, dropout and the weights' gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 FEATURE_LENGTH = 16
+PACKING_ROWS = 256  # products of more rows gain nothing from packed weights
+GRADIENT_PIECE = 1 << 20  # values
 
 
 class Arithmetic:
@@ -21,12 +23,13 @@ class Arithmetic:
         self.exact = torch.promote_types(dtype, torch.float32)
         self._dropout, self._generator = dropout, generator
         self._layers: dict[nn.Linear, tuple[_Tape, Tensor]] = {}
+        self._embeddings: dict[nn.Embedding, tuple[_Tape, Tensor]] = {}
 
     def linear(self, layer: nn.Linear, x: Tensor, addend: Tensor | None = None) -> Tensor:
         """layer(x) + addend. A layer that gets an addend has no bias of its own."""
         if layer not in self._layers:
             tape = _Tape(layer.weight.detach().to(self.dtype))
-            self._layers[layer] = tape, _WeightGradient.apply(layer.weight, tape)
+            self._layers[layer] = tape, _WeightGradient.apply(layer.weight, tape, _add_products)
         if layer.bias is not None:
             addend = layer.bias.to(self.dtype)
         tape, link = self._layers[layer]
@@ -56,7 +59,12 @@ class Arithmetic:
         return roots.mul_(FEATURE_LENGTH / lengths)
 
     def embed(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, embedding.weight).to(self.dtype)
+        if embedding not in self._embeddings:
+            tape = _Tape(embedding.weight.detach())
+            self._embeddings[embedding] = tape, _WeightGradient.apply(embedding.weight, tape, _add_rows)
+        tape, link = self._embeddings[embedding]
+        rows: Tensor = _Lookup.apply(ids.flatten(), link, tape)
+        return rows.view(*ids.shape, embedding.embedding_dim).to(self.dtype)
 
 
 class _Tape:
@@ -64,25 +72,69 @@ class _Tape:
         self.weight = weight
         self.inputs: list[Tensor] = []
         self.gradients: list[Tensor] = []
+        self._can_pack = weight.dtype == torch.bfloat16 and not weight.is_cuda and torch.backends.mkldnn.is_available()
+        self._was_used = False
+        self._packed: Tensor | None = None
+
+    def product(self, x: Tensor, addend: Tensor | None) -> Tensor:
+        """oneDNN would pack the weights anew at every step. They are packed once, when a second step comes."""
+        packs, self._was_used = self._can_pack and self._was_used and len(x) <= PACKING_ROWS, True
+        if not packs:
+            return x @ self.weight.T if addend is None else torch.addmm(addend, x, self.weight.T)
+        onednn = torch.ops.mkldnn
+        if self._packed is None:
+            self._packed = onednn._reorder_linear_weight(self.weight, PACKING_ROWS // 2)
+        if addend is not None and addend.dim() == 2:
+            return onednn._linear_pointwise.binary(x, addend, self._packed, None, "add")  # type: ignore[no-any-return]
+        return onednn._linear_pointwise(x, self._packed, addend, "none", [], "")  # type: ignore[no-any-return]
 
 
 class _WeightGradient(torch.autograd.Function):
-    """Every product depends on this one's output, so its backward pass comes after all of theirs."""
+    """Every use of a weight depends on this one's output, so its backward pass comes after all of theirs.
+    It adds to a gradient that exists already: a new one at every step costs a fifth of the step in page faults."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, tape: _Tape) -> Tensor:
-        ctx.tape = tape
+    def forward(ctx: Any, weight: Tensor, tape: _Tape, add: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
+        ctx.weight, ctx.tape, ctx.add = weight, tape, add
         ctx.set_materialize_grads(False)
         return weight.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor, None]:
-        tape = ctx.tape
-        gradients, inputs = (
-            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in (tape.gradients, tape.inputs)
-        )
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, None, None]:
+        tape, existing = ctx.tape, ctx.weight.grad
+        total = torch.zeros_like(ctx.weight) if existing is None else existing
+        if tape.inputs:
+            ctx.add(
+                total, *(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in (tape.inputs, tape.gradients))
+            )
         tape.gradients, tape.inputs = [], []
-        return gradients.T @ inputs, None
+        return total if existing is None else None, None, None
+
+
+def _add_products(total: Tensor, inputs: Tensor, gradients: Tensor) -> None:
+    rows = len(total) if total.is_cuda else max(1, GRADIENT_PIECE // total.shape[1])
+    for piece, of_rows in zip(total.split(rows), gradients.split(rows, dim=1), strict=True):
+        piece += of_rows.T.contiguous() @ inputs
+
+
+def _add_rows(total: Tensor, ids: Tensor, gradients: Tensor) -> None:
+    if total.is_cuda:  # on each device, the one of the two that adds in a fixed order
+        total.index_put_((ids,), gradients, accumulate=True)
+    else:
+        total.index_add_(0, ids, gradients)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, link: Tensor, tape: _Tape) -> Tensor:
+        ctx.tape, ctx.ids = tape, ids
+        return tape.weight.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.tape.inputs.append(ctx.ids)
+        ctx.tape.gradients.append(gradient)
+        return None, None, None
 
 
 class _Product(torch.autograd.Function):
@@ -90,7 +142,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, addend: Tensor | None, link: Tensor, tape: _Tape) -> Tensor:
         ctx.tape, ctx.addend_is_bias = tape, addend is not None and addend.dim() == 1
         ctx.save_for_backward(x)
-        return x @ tape.weight.T if addend is None else torch.addmm(addend, x, tape.weight.T)
+        return tape.product(x, addend)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:

@@ -13,7 +13,7 @@ from featshard.captioner.metrics.reward import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.base import Captioner, Tensors
 from featshard.captioner.models.rows import Packed
-from featshard.captioner.search import NEVER_SAID, PAD, START, beam_search, sample
+from featshard.captioner.search import END, NEVER_SAID, PAD, START, beam_search, sample
 from featshard.captioner.search_settings import SearchSettings
 
 CPU_CHUNK = 192
@@ -26,9 +26,13 @@ class _Distribution(NamedTuple):
 
 
 def cross_entropy(model: Captioner, maths: Arithmetic, features: Tensors, targets: Tensor, smoothing: float) -> Tensor:
-    """`targets` is (images, captions, steps)."""
-    captions = Packed.of(targets, START, PAD)
-    return _surprises(model, maths, features, captions, _Distribution(smoothing=smoothing)).sum()
+    """`targets` is (images, captions, steps). On a processor, a few tokens at a time: all the logits at once
+    would not fit its cache."""
+    captions, distribution = Packed.of(targets, START, PAD), _Distribution(smoothing=smoothing)
+    hidden = model(maths, features, captions)
+    size = len(hidden) if hidden.is_cuda else CPU_CHUNK
+    chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
+    return torch.cat([_Surprise.apply(model.logits(maths, part), words, distribution) for part, words in chunks]).sum()
 
 
 def self_critical(
@@ -43,10 +47,13 @@ def self_critical(
     temperature: float,
 ) -> tuple[Tensor, float]:
     """The loss, and the samples' total reward. `images` are the reward's indexes, and `draws` is (images,
-    samples, steps). Sampling and scoring both run without dropout, so the gradient is the sampler's own."""
+    samples, steps). The gradient goes back through the very pass that sampled, which has no dropout."""
     settings = SearchSettings(beam=1, max_words=draws.shape[2] - 1)
-    step = ModelStepper(Decoder(model, dtype, tabulate=False), features)
-    samples = sample(step, draws, settings, temperature).tokens
+    step = ModelStepper(Decoder(model, dtype, tabulate=False), features, recording=True)
+    # The end token at the limit is forced, not chosen, so it needs no step.
+    chosen = sample(step, draws[:, :, :-1], settings, temperature).tokens
+    is_cut = (chosen[:, :, -1:] != PAD) & (chosen[:, :, -1:] != END)
+    samples, step.recording = torch.cat([chosen, torch.where(is_cut, END, PAD)], dim=2), False
     count = samples.shape[1]
     rewards = reward(samples.flatten(0, 1).cpu(), images.repeat(count)).reshape(-1, count)
     if baseline == "greedy":
@@ -54,24 +61,12 @@ def self_critical(
     else:
         expected = (rewards.sum(axis=1, keepdims=True) - rewards) / (count - 1)  # of the other samples
     advantages = torch.from_numpy(rewards - expected).to(samples.device).flatten()
-
-    # The end token at the limit was forced, not chosen.
-    captions = Packed.of(samples[:, :, :-1], START, PAD)
-    surprises = _surprises(model, Arithmetic(dtype), features, captions, _Distribution(temperature, NEVER_SAID))
-    return surprises @ advantages[captions.tokens.places // len(captions.sizes)].to(surprises.dtype), float(
-        rewards.sum()
+    distribution, words = _Distribution(temperature, NEVER_SAID), chosen.flatten(0, 1)
+    surprises = torch.cat(
+        [_Surprise.apply(logits, words[places, at], distribution) for at, (places, logits) in enumerate(step.recorded)]
     )
-
-
-def _surprises(
-    model: Captioner, maths: Arithmetic, features: Tensors, captions: Packed, distribution: _Distribution
-) -> Tensor:
-    """Each packed token's cross-entropy. On a processor, a few tokens at a time: all the logits at once
-    would not fit its cache."""
-    hidden = model(maths, features, captions)
-    size = len(hidden) if hidden.is_cuda else CPU_CHUNK
-    chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
-    return torch.cat([_Surprise.apply(model.logits(maths, part), targets, distribution) for part, targets in chunks])
+    weights = advantages[torch.cat([places for places, _ in step.recorded])].to(surprises.dtype)
+    return surprises @ weights, float(rewards.sum())
 
 
 class _Surprise(torch.autograd.Function):

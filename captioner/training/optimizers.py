@@ -21,7 +21,7 @@ def update(model: nn.Module, optimizer: torch.optim.Optimizer, stage: Stage, epo
         nn.utils.clip_grad_value_(model.parameters(), stage.clip_value, foreach=True)
     optimizer.param_groups[0]["lr"] = learning_rate(stage, epochs_done)
     optimizer.step()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
 
 
 def learning_rate(stage: Stage, epochs_done: float) -> float:
