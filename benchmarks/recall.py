@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from featshard.store import FeatureStore
-from featshard.store.diff import box_iou
+from featshard.store.similarity import box_iou
 
 
 def recall(store: FeatureStore, instances: Path) -> tuple[int, int]:

@@ -51,7 +51,7 @@ class Commands(click.Group):
             message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
             raise click.ClickException(message) from error
         except KeyboardInterrupt:
-            click.echo("Interrupted. Nothing in the store or the run is lost; run the same command to go on.", err=True)
+            click.echo("Interrupted. Nothing in the store or the run is lost; run the same command again.", err=True)
             ctx.exit(EXIT_INTERRUPTED)
 
 

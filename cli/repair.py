@@ -8,6 +8,7 @@ from featshard.cli.options import device_option, json_option, moved_weights_opti
 
 @click.command("repair")
 @store_argument
+@click.option("--give-up", is_flag=True, help="Drop missing shards even if their records cannot be made again.")
 @moved_weights_options
 @ray_options
 @device_option

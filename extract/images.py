@@ -162,12 +162,19 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     samples = np.asarray(image)
     values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
     lowest, highest = float(values.min()), float(values.max())
-    scales = (1, 255, 65535) if image.mode == "F" else (255, 65535) if image.mode == "I" else (65535,)
+    scales: tuple[int, ...] = (1, 255, 65535) if image.mode == "F" else (255, 65535) if image.mode == "I" else (65535,)
+    tags = getattr(image, "tag_v2", {})
+    if image.format == "PPM" and image.mode == "I":  # Pillow has stretched it to 16 bits
+        scales = (65535,)
+    elif tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        scales = (4095,)
     white = next((scale for scale in scales if highest <= scale), highest)
     black, white = (lowest, highest) if lowest < 0 else (0, white)
     values -= black
     values *= 255 / ((white - black) or 1)
     grey = values.round(out=values).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white; Pillow inverts only 8 bits
+        grey = 255 - grey
     if (transparent := image.info.get("transparency")) is not None:
         grey[samples == transparent] = 255
     return Image.fromarray(grey)

@@ -9,8 +9,8 @@ from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore, records
-from featshard.store.opening import open_snapshot
 from featshard.store.shards import ShardWriter
+from featshard.store.snapshot import Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
 SHARD_IMAGES = 100_000
@@ -19,7 +19,7 @@ SHARD_IMAGES = 100_000
 def borrow_concepts(store: PathLike, lender: PathLike, *, reporter: Reporter | None = None) -> int:
     """Give `store` the concept detector of `lender`, whose features must have the same recipe.
     Returns the number of images that now have its concepts."""
-    recipe = ConceptRecipe.of_store(open_snapshot(lender))
+    recipe = ConceptRecipe.of_store(Snapshot(user_path(lender)))
     if recipe is None:
         raise FeatshardError(f"{lender} has no trained concept detector. `featshard train-concepts` makes one.")
     with open_writer(user_path(store)) as writer:

@@ -6,8 +6,8 @@ import numpy as np
 
 from featshard.extract.concepts.recipe import PARTS_OF_SPEECH
 from featshard.store import FeatureStore, NotFoundError
-from featshard.store.diff import MATCHING_IOU, box_iou
 from featshard.store.records import Arrays
+from featshard.store.similarity import MATCHING_IOU, box_iou
 from featshard.store.versions import UNLABELLED
 
 LEAST_CONCEPT_SCORE = 0.05

@@ -38,13 +38,13 @@ def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -
             continue
         inputs.append(each)
         rival, stored = first_with_id.setdefault(each.id, each), each.stored
-        if rival is not each and _differ(_content(each.file), _content(rival.file)):
+        if rival is not each and _differ(content_or_none(each.file.path), content_or_none(rival.file.path)):
             raise ConflictError(
                 f"{printable(rival.file.path)} and {printable(each.file.path)} are different images that would "
                 f"both get the id {each.id}. Extract their common parent folder, or each with its own --name."
             )
         is_suspect = stored and stored.source != each.file.source and not (replace or each.is_unchanged)
-        if stored and is_suspect and _differ(_content(each.file), stored.content):
+        if stored and is_suspect and _differ(content_or_none(each.file.path), stored.content):
             clashes.append((each.id, stored.source.folder, each.file.source.folder))
     if clashes:
         image_id, theirs, ours = clashes[0]
@@ -85,9 +85,9 @@ def _entry(catalog: Catalog, image_id: str) -> ImageEntry | None:
     return None if position is None else catalog.entry(position)
 
 
-def _content(file: FoundFile) -> bytes | None:
+def content_or_none(path: str) -> bytes | None:
     try:
-        return content_digest(read_image_file(file.path))
+        return content_digest(read_image_file(path))
     except ImageError:
         return None  # it replaces nothing, and is reported with the other failures
 

@@ -19,8 +19,8 @@ from featshard.store.formats import Format
 from featshard.store.formats.codecs import codec
 from featshard.store.formats.rows import UNKNOWN_SIZE, Features, Row, RowError
 from featshard.store.image_names import file_name
-from featshard.store.manifest import Source, shard_file
-from featshard.store.shards import ShardWriter, check_size
+from featshard.store.manifest import Source
+from featshard.store.shards import ShardWriter
 from featshard.store.snapshot import Failure
 from featshard.store.versions import Version
 from featshard.store.writer import StoreWriter, open_writer
@@ -74,6 +74,7 @@ def import_features(
                 job.take(row, printable(f"{name}/{image}" if name else image), source)
                 reporter.count("Importing", job.report.imported + job.report.cached + job.report.failed)
             job.publish()
+        job.forget_mended_failures()
     job.report.seconds = time.monotonic() - started
     return job.report
 
@@ -85,8 +86,7 @@ def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) ->
         return version
     if labels is not None and series.version.names != version.names:
         raise ConflictError(f"{writer.root} has other names for the labels than {labels}. Import into a new store.")
-    for number, shard in series.shards.items():
-        check_size(writer.root / shard_file(version.id, number), shard)
+    writer.at_opening.check_sizes(version.id)
     return series.version
 
 
@@ -96,7 +96,7 @@ class _Import:
         self.report = ImportReport()
         self._writer, self._catalog, self._replace = writer, snapshot.catalog, replace
         self._versions, self._store = versions, FeatureStore(snapshot)
-        self._is_stored = snapshot.has_records(versions.values())
+        self._is_stored = {group: snapshot.has_records([version]) for group, version in versions.items()}
         # Concepts follow from features, and are rightly lost with them.
         others = (each.version for each in snapshot.manifest.series.values())
         self._other_groups = {
@@ -124,6 +124,12 @@ class _Import:
         self.report.failures += self._failures
         self._begin_shards()
 
+    def forget_mended_failures(self) -> None:
+        """Those of other files, whose images have now come."""
+        failures, ours = self._writer.snapshot().failures(), set(self.report.failures)
+        if len(kept := [each for each in failures if each in ours or each.id not in self._seen]) < len(failures):
+            self._writer.replace_failures(kept)
+
     def _begin_shards(self) -> None:
         self._shards = {
             group: ShardWriter(self._writer.scratch, version, device="imported", precision="float32")
@@ -136,7 +142,8 @@ class _Import:
         """False if the store has these features already."""
         position = self._catalog.position(image_id)
         stored = None if position is None else self._catalog.entry(position)
-        is_whole = position is not None and bool(self._is_stored[position])
+        present = [group for group, has in self._is_stored.items() if position is not None and has[position]]
+        is_whole = len(present) == len(self._versions)
         if stored and is_whole and stored.stamp == row.stamp and image_id not in self._seen:
             self._seen[image_id] = None
             return False
@@ -146,12 +153,13 @@ class _Import:
         groups = conformed(features, self._versions)
         digest = _digest(image_id, groups)
         if image_id in self._seen:
-            if (self._seen[image_id] or self._stored_digest(image_id)) != digest:
+            if (self._seen[image_id] or self._stored_digest(image_id, present)) != digest:
                 raise RowError(f"an earlier row gave {image_id} other features, which are kept")
             return False
-        is_same = is_whole and self._stored_digest(image_id) == digest
+        agrees = self._stored_digest(image_id, present) == _digest(image_id, {each: groups[each] for each in present})
+        is_same = is_whole and agrees
         entry = ImageEntry(image_id, source, digest, row.stamp, *features.size)
-        if stored and stored.source.imported and (is_same or not is_whole):  # it joins the groups that the image has
+        if stored and stored.source.imported and agrees:  # it joins the groups that the image has
             size = (stored.width, stored.height) if features.size == UNKNOWN_SIZE else features.size
             entry = ImageEntry(image_id, source, stored.content, row.stamp, *size)
         elif stored:
@@ -167,8 +175,8 @@ class _Import:
             self._shards[group].add(records.encode(entry.content, version.fields, groups[group]))
         return not is_same
 
-    def _stored_digest(self, image_id: str) -> bytes:
-        return _digest(image_id, {group: self._store.get(image_id, each.id) for group, each in self._versions.items()})
+    def _stored_digest(self, image_id: str, groups: Sequence[str]) -> bytes:
+        return _digest(image_id, {group: self._store.get(image_id, self._versions[group].id) for group in groups})
 
 
 def _digest(image_id: str, groups: Mapping[str, records.Arrays]) -> bytes:

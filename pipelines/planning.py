@@ -14,8 +14,6 @@ from featshard.pipelines.identity import Input
 from featshard.pipelines.scanning import printable
 from featshard.store.catalog import ImageEntry, content_digest
 from featshard.store.locations import KEY, record_keys
-from featshard.store.manifest import shard_file
-from featshard.store.shards import check_size
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.threads import map_ahead
 from featshard.store.versions import Version
@@ -49,9 +47,9 @@ class Cache:
         self._usable_shards: dict[str, NDArray[np.bool_]] = {}
         for group, version in versions.items():
             if series := snapshot.manifest.series.get(version.id):
+                snapshot.check_sizes(version.id)
                 usable = self._usable_shards[group] = np.zeros(snapshot.manifest.next_shard, bool)
                 for number, shard in series.shards.items():
-                    check_size(snapshot.root / shard_file(version.id, number), shard)
                     usable[number] = shard.precision == "float32" or not float32_only
 
     def missing_groups(self, subjects: Sequence[Subject]) -> list[tuple[str, ...]]:

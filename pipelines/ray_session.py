@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -103,19 +103,24 @@ def _answers_on_loopback(address: str) -> bool:
 @contextmanager
 def _ray_under(variables: Mapping[str, str]) -> Iterator[Any]:
     """Ray reads some variables once, when it is imported, which may have happened already."""
-    with _environment(variables):
+    with ExitStack() as afterwards, _environment(variables):
         import ray
-        from ray._private import ray_constants
-        from ray._private.authentication_test_utils import reset_auth_token_state
 
-        reset_auth_token_state()
-        ray_constants.ENABLE_RAY_CLUSTER = _other_hosts_allowed()
+        _reread_variables()
+        afterwards.callback(_reread_variables)
         try:
             yield ray
         finally:
             ray.shutdown()
-    ray_constants.ENABLE_RAY_CLUSTER = _other_hosts_allowed()
+
+
+def _reread_variables() -> None:
+    """Through Ray's private modules, which is why setup.cfg holds it to one minor version."""
+    from ray._private import ray_constants
+    from ray._private.authentication_test_utils import reset_auth_token_state
+
     reset_auth_token_state()
+    ray_constants.ENABLE_RAY_CLUSTER = _other_hosts_allowed()
 
 
 def _other_hosts_allowed() -> bool:

@@ -10,12 +10,14 @@ from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
 from featshard.extract.settings import Device, MovedWeights, Precision
 from featshard.extract.stored_settings import recipe_of, why_not_extractable
 from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, open_pool
+from featshard.pipelines.identity import content_or_none
 from featshard.pipelines.paths import PathLike, moved_weights, user_path
 from featshard.pipelines.planning import WorkItem
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.scheduler import Scheduler
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.store.errors import FeatshardError
+from featshard.store.files import MISSING
 from featshard.store.logs import restore_copies
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.vacuum import live_records, rewrite_shards
@@ -29,7 +31,7 @@ class RepairReport:
     computed: int  # images
     failed: int
     seconds: float
-    failures: list[Failure]  # the images whose damaged records were dropped, and why they could not be made
+    failures: list[Failure]  # the images whose records could not be made again, and why
 
 
 def repair(
@@ -40,6 +42,7 @@ def repair(
     workers: int | None = None,
     address: str | None = None,
     device: Device = "auto",
+    give_up: bool = False,
     reporter: Reporter | None = None,
 ) -> RepairReport:
     """Restore the manifest and the index from their other copies, keep the intact records of damaged shards, and
@@ -53,7 +56,7 @@ def repair(
         shards = list(damaged_shards(writer.at_opening, partial(reporter.progress, "Checking bytes"), set()))
         if shards and writer.manifest.is_mirror:
             raise FeatshardError(f"{root} is a mirror. `featshard mirror --verify` fetches its damaged shards again.")
-        job = _Repair(writer, shards, reporter)
+        job = _Repair(writer, shards, give_up, reporter)
         for version_ids in job.rounds():
             job.extract(version_ids, moved_weights(detector_weights, backbone_weights), device, workers, address)
         job.write_trained_concepts()
@@ -66,8 +69,9 @@ def repair(
 class _Repair:
     """It is also the scheduler's ledger."""
 
-    def __init__(self, writer: StoreWriter, shards: Sequence[DamagedShard], reporter: Reporter) -> None:
+    def __init__(self, writer: StoreWriter, shards: Sequence[DamagedShard], give_up: bool, reporter: Reporter) -> None:
         self._writer, self._shards, self._reporter = writer, shards, reporter
+        self._give_up = give_up
         self._series, self._catalog = writer.manifest.series, writer.at_opening.catalog
         self._lost: dict[str, list[int]] = defaultdict(list)
         for shard in shards:
@@ -93,12 +97,11 @@ class _Repair:
         versions = {group: each for group, each in versions.items() if not why_not_extractable(each)}
         for group, version in versions.items():
             for image in map(self._catalog.entry, self._lost[version.id]):
-                item = self._waiting.get(image.content)
-                path = image.source.path_of(image.id)
-                if item and path and not path.exists():  # a copy may still be there
-                    path = item.path  # type: ignore[assignment]
-                groups = tuple({*(item.groups if item else ()), group})
-                self._waiting[image.content] = WorkItem(str(path), image.content, groups)
+                earlier, path = self._waiting.get(image.content), str(image.source.path_of(image.id))
+                if earlier and path != earlier.path and content_or_none(path) != image.content:
+                    path = earlier.path  # a copy may be intact
+                groups = tuple({*(earlier.groups if earlier else ()), group})
+                self._waiting[image.content] = WorkItem(path, image.content, groups)
         if total := len(self._waiting):
             recipe = recipe_of(versions, moved, self._writer.root).only(self._groups_waiting())
             job = ShardJob(recipe, device, self._precision(ids), self._writer.scratch, [])
@@ -163,6 +166,9 @@ class _Repair:
                 failures[position] = Failure(
                     image.id, str(image.source.path_of(image.id) or image.source.folder), reason
                 )
+            self.failures |= failures
+            if failures and shard.damage.problem == MISSING and not self._give_up:
+                self._reporter.message(f"{shard.damage.file} stays listed, in case it comes back; --give-up drops it.")
+                continue
             intact = live[shard.number][readable(snapshot, version_id, live[shard.number])]
             rewrite_shards(self._writer, snapshot, version_id, {shard.number: intact}, list(failures.values()))
-            self.failures |= failures

@@ -18,6 +18,7 @@ from featshard.extract.images import ImageError, suffix_of
 from featshard.extract.settings import Device, MovedWeights, Precision
 from featshard.extract.stored_settings import recipe_of
 from featshard.pipelines.planning import WorkItem
+from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.scanning import file_stamp, printable
 from featshard.pipelines.shard_job import ShardJob
 from featshard.pipelines.tasks import Task, Worker
@@ -29,7 +30,7 @@ from featshard.store.locks import exclusively
 from featshard.store.manifest import Source, is_store
 from featshard.store.snapshot import Snapshot
 from featshard.store.transfer import copy_images
-from featshard.store.writer import open_writer
+from featshard.store.writer import StoreWriter, open_writer
 
 SOURCE_NAME = "uploads"
 WORK = ".featshard"
@@ -51,9 +52,8 @@ def already_stored(store: FeatureStore, content: bytes) -> Stored | None:
     snapshot = store.snapshot
     if (position := snapshot.catalog.position_of_content(content)) is None:
         return None
-    for version in map(store.version, store.groups()):
-        if snapshot.locations(version.id).find(snapshot.catalog.keys(version, [position]))[0] < 0:
-            return None
+    if any(snapshot.places(version_id, [position])[0] < 0 for version_id in snapshot.manifest.current.values()):
+        return None
     return Stored(store, snapshot.catalog.id(position), cached=True)
 
 
@@ -115,6 +115,7 @@ class Uploads:
             try:
                 with open_writer(self._root, patience=0) as writer:
                     copy_images(Snapshot(self._inbox), writer)
+                    _add_newer_concepts(Snapshot(self._inbox), writer)
             except StoreBusyError:
                 return False
             self._is_flushed = True
@@ -158,3 +159,12 @@ class Uploads:
                     if writer.manifest.current[version.group] != version.id:
                         writer.make_current(version.id)
         return outcomes
+
+
+def _add_newer_concepts(inbox: Snapshot, writer: StoreWriter) -> None:
+    """The job that the uploads waited for may have been `train-concepts`."""
+    if writer.manifest.current.get("concepts") != inbox.manifest.current.get("concepts"):
+        from featshard.pipelines.concept_writing import write_concepts
+
+        if recipe := ConceptRecipe.of_store(writer.snapshot()):
+            write_concepts(writer, recipe, Reporter())

@@ -69,6 +69,5 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
 
 def _batch_bytes(store: FeatureStore, group: str, positions: list[int]) -> int:
     version, snapshot = store.version(group), store.snapshot
-    locations = snapshot.locations(version.id)
-    places = locations.find(snapshot.catalog.keys(version, positions))
+    locations, places = snapshot.locations(version.id), snapshot.places(version.id, positions)
     return len(positions) * version.largest_record(int(locations.entries["rows"][places[places >= 0]].max(initial=0)))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from featshard.service.live_store import files_of
 from featshard.service.per_shard import Index, PerShard
 from featshard.store import FeatureStore
-from featshard.store.diff import cosines
+from featshard.store.similarity import cosines
 from featshard.store.snapshot import Snapshot
 
 GROUP = "global"

@@ -32,7 +32,10 @@ class PerShard(Generic[T]):
         with self._building:
             if not self._built or self._built[0] != (snapshot.manifest.state, version_id):
                 self._built = (snapshot.manifest.state, version_id), self._build(snapshot, version_id)
-            return self._built[1]
+            index = self._built[1]
+            if len(index.pieces) < len(snapshot.manifest.series[version_id].shards):  # they may be mended soon
+                self._built = None
+            return index
 
     def _build(self, snapshot: Snapshot, version_id: str) -> Index[T]:
         entries, shards = snapshot.locations(version_id).entries, snapshot.manifest.series[version_id].shards

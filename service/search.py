@@ -11,7 +11,7 @@ from featshard.service.live_store import files_of
 from featshard.service.per_shard import Index, PerShard
 from featshard.store import FeatureStore
 from featshard.store.catalog import Catalog
-from featshard.store.shards import peek_fields
+from featshard.store.shard_reading import peek_fields
 from featshard.store.snapshot import Snapshot
 from featshard.store.versions import UNLABELLED
 

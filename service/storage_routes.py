@@ -15,7 +15,7 @@ from featshard.service.live_store import LiveStore, files_of
 from featshard.store import DamagedStoreError, protocol
 from featshard.store.logs import read_log
 from featshard.store.manifest import Part
-from featshard.store.shards import check_size, read_spans
+from featshard.store.shard_reading import check_size, read_spans
 
 GONE = "The store no longer lists this file."
 

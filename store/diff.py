@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from featshard.store.reader import FeatureStore
 from featshard.store.records import Arrays
+from featshard.store.similarity import MATCHING_IOU, box_iou, cosines
 from featshard.store.versions import recipe_differences
 
-MATCHING_IOU = 0.9
 TOP_CONCEPTS = 5
 Measures = dict[str, NDArray[Any]]  # for one image: a value for each box, cell or vector
 
@@ -69,15 +69,6 @@ def compare_regions(first: Arrays, second: Arrays) -> Measures:
     return {"box_agreement": np.arange(max(overlaps.shape)) < len(pairs), "cosine": matched}
 
 
-def box_iou(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """(n, m) intersections over unions. Equal boxes give 1 even when they have no area."""
-    ours, theirs = first[:, None], second[None]
-    sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
-    shared = sides.clip(min=0).prod(axis=-1)
-    union = (ours[..., 2:] - ours[..., :2]).prod(axis=-1) + (theirs[..., 2:] - theirs[..., :2]).prod(axis=-1) - shared
-    return np.where((ours == theirs).all(axis=-1), 1, shared / union.clip(min=1e-12))
-
-
 def _pair(first: FeatureStore, second: FeatureStore, group: str) -> tuple[list[tuple[str, str]], list[str], list[str]]:
     ours, theirs = (dict.fromkeys(store.ids(group) if group in store.groups() else ()) for store in (first, second))
     by_content = defaultdict(list)
@@ -114,16 +105,6 @@ def _compare_concepts(ours: dict[str, float], theirs: dict[str, float]) -> Measu
     their_top = list(theirs)[:TOP_CONCEPTS]
     shared = np.array([word in their_top for word in list(ours)[:TOP_CONCEPTS]])
     return {"cosine": cosines(our_scores, their_scores), "top_5_shared": shared}
-
-
-def cosines(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """One for each vector along the last axis; none if the shapes differ. Two zero vectors agree."""
-    if first.shape != second.shape or not first.size:
-        return np.empty(0)
-    ours, theirs = (side.reshape(-1, side.shape[-1]).astype(np.float32) for side in (first, second))
-    our_norms, their_norms = np.sqrt(np.vecdot(ours, ours)), np.sqrt(np.vecdot(theirs, theirs))
-    ratios = np.vecdot(ours, theirs) / (our_norms * their_norms).clip(min=1e-30)
-    return np.where(our_norms + their_norms == 0, 1, ratios.clip(-1, 1))
 
 
 def _measure(of_images: list[tuple[float, int, str]]) -> Measure:

@@ -79,8 +79,8 @@ class LogWriter:
             with path.open("ab") as file:
                 file.write(data)
             sync(path)
-            if not size:
-                sync(path.parent)
+            for folder in () if size else path.parents[:2]:
+                sync(folder)
         checksum.update(data)
         part = Part(name, size + len(data), checksum.hexdigest())
         self._running_checksums[part] = checksum

@@ -148,16 +148,24 @@ def read_manifest(root: Path) -> Manifest:
     raise damage or FeatshardError(f"{root} is not a feature store: {cause}.")
 
 
-def damaged_manifests(root: Path) -> dict[Path, str]:
-    problems = {}
+def inspect_manifests(root: Path) -> tuple[Manifest | None, dict[Path, str]]:
+    """The newest intact copy, and the problems of those that are not intact. The spare is ahead after a kill, or if
+    an older manifest was put back; all that it lists was on the disk before it."""
+    intact, problems = {}, {}
     for path in copies(root, MANIFEST):
         try:
-            decode_manifest(path.read_bytes(), path)
+            intact[path] = decode_manifest(path.read_bytes(), path)
         except OSError as error:
             problems[path] = read_problem(error)
         except DamagedStoreError:
             problems[path] = "differs from its checksum"
-    return problems
+    first = next(iter(intact.values()), None)
+    newest = max((each for each in intact.values() if first and each.id == first.id), key=_generation, default=None)
+    return newest, problems
+
+
+def _generation(manifest: Manifest) -> int:
+    return manifest.generation
 
 
 def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:

@@ -10,7 +10,7 @@ from featshard.store.files import replace_durably
 from featshard.store.logs import restore_copies
 from featshard.store.manifest import Part, Shard
 from featshard.store.remote import RemoteSnapshot
-from featshard.store.shards import file_checksum
+from featshard.store.shard_reading import file_checksum
 from featshard.store.snapshot import on_latest
 from featshard.store.writer import StoreWriter, open_writer
 

@@ -23,7 +23,7 @@ class ImageInfo(NamedTuple):
     width: int  # of the upright original, like the boxes
     height: int
     path: Path | None  # where the file was when it was last extracted; imported features have none
-    digest: bytes  # the first half of the file's SHA-256, or a digest of the imported features
+    digest: bytes  # the first half of the file's SHA-256, or of an imported id and its features
 
 
 class FeatureStore:
@@ -187,5 +187,7 @@ def _locate(files: BaseSnapshot, version_id: str, catalog: Catalog, positions: l
         if places[index] < 0:
             if files.manifest.current[version.group] != version_id:
                 raise NotFoundError(f"{image_id} has no record in {version_id}, an earlier version of {version.group}.")
-            raise NotFoundError(f"{image_id} has no {version.group} in this store. `featshard extract` adds it.")
+            raise NotFoundError(
+                f"{image_id} has no {version.group} in this store. `featshard extract` or `import` adds it."
+            )
     return locations.entries[places]

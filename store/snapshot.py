@@ -16,7 +16,7 @@ from featshard.store.locations import Locations
 from featshard.store.logs import read_log, read_part
 from featshard.store.manifest import Log, Manifest, Part, read_manifest, shard_file
 from featshard.store.records import Batch, Record
-from featshard.store.shards import read_into, read_record
+from featshard.store.shard_reading import check_size, read_into, read_record
 from featshard.store.versions import Version
 
 T = TypeVar("T")
@@ -66,9 +66,9 @@ class BaseSnapshot(ABC):
             self._locations[version_id] = Locations(self._read_log(series.locations), series.shards)
         return self._locations[version_id]
 
-    def places(self, version_id: str) -> NDArray[np.intp]:
-        """For every image, the index of its record in the version's locations, or -1."""
-        return self.locations(version_id).find(self.catalog.keys(self.manifest.series[version_id].version))
+    def places(self, version_id: str, positions: Any = slice(None)) -> NDArray[np.intp]:
+        """For every image or for some, the index of its record in the version's locations, or -1."""
+        return self.locations(version_id).find(self.catalog.keys(self.manifest.series[version_id].version, positions))
 
     def has_records(self, versions: Iterable[Version]) -> NDArray[np.bool_]:
         """For every image, whether it has a record in each of these versions."""
@@ -105,6 +105,10 @@ class Snapshot(BaseSnapshot):
 
     def shard_path(self, version_id: str, number: int) -> str:
         return f"{self.location}/{shard_file(version_id, number)}"
+
+    def check_sizes(self, version_id: str) -> None:
+        for number, shard in self.manifest.series[version_id].shards.items():
+            check_size(Path(self.shard_path(version_id, number)), shard)
 
     def read(self, version_id: str, location: tuple[bytes, int, int, int, int]) -> Record:
         key, shard, offset, size, rows = location

@@ -1,5 +1,6 @@
 """Merges small shards and drops superseded records. Readers carry on meanwhile."""
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -76,9 +77,10 @@ def rewrite_shards(
     series = snapshot.manifest.series[version_id]
     first = series.shards[next(iter(kept))]
     merged = ShardWriter(writer.scratch, series.version, device=first.device, precision=first.precision)
-    for locations in kept.values():
-        for location in locations.tolist():
-            merged.add(snapshot.read(version_id, location))
+    locations = np.concatenate(list(kept.values())).tolist()
+    # Small records lie in LMDB's leaves, which every commit would copy if their keys came in any other order.
+    for location in sorted(locations, key=lambda each: each[0] if each[3] < mmap.PAGESIZE // 2 else b""):
+        merged.add(snapshot.read(version_id, location))
     writer.publish([merged.seal()] if len(merged) else [], failures=failures, retire={version_id: kept.keys()})
 
 

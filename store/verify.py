@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from featshard.store.errors import DamagedStoreError
 from featshard.store.files import read_problem
 from featshard.store.logs import damaged_copies, read_log
-from featshard.store.manifest import SPARE, Shard, damaged_manifests, shard_file
-from featshard.store.shards import file_checksum
+from featshard.store.manifest import SPARE, Shard, inspect_manifests, shard_file
+from featshard.store.shard_reading import file_checksum, size_problem
 from featshard.store.snapshot import Snapshot, on_latest
 from featshard.store.vacuum import live_records
 
@@ -58,7 +58,7 @@ def verify(root: Path, on_progress: OnProgress = lambda done, total: None) -> Ve
 
 
 def damaged_index(snapshot: Snapshot) -> list[Damage]:
-    problems = damaged_manifests(snapshot.root)
+    problems = inspect_manifests(snapshot.root)[1]
     for part in snapshot.manifest.parts():
         if of_part := damaged_copies(snapshot.root, part):
             read_log(snapshot.root, (part,))  # raises unless one copy is intact
@@ -103,8 +103,8 @@ def readable(snapshot: Snapshot, version_id: str, locations: NDArray[Any]) -> ND
 
 def _problem(path: Path, shard: Shard) -> str | None:
     try:
-        if (size := path.stat().st_size) != shard.size:
-            return f"has {size} bytes instead of {shard.size}"
-        return None if file_checksum(path) == shard.checksum else "differs from its checksum"
+        return size_problem(path, shard) or (
+            None if file_checksum(path) == shard.checksum else "differs from its checksum"
+        )
     except OSError as error:
         return read_problem(error)

@@ -5,13 +5,14 @@ import secrets
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from featshard.store.catalog import IMAGE, ImageEntry, encode_ids, image_row
+from featshard.store.catalog import IMAGE, Catalog, ImageEntry, encode_ids, image_row
 from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.files import replace_durably
 from featshard.store.locks import exclusively
@@ -22,7 +23,7 @@ from featshard.store.manifest import (
     Manifest,
     Series,
     copies,
-    damaged_manifests,
+    inspect_manifests,
     is_store,
     read_manifest,
     shard_file,
@@ -52,8 +53,9 @@ def open_writer(root: Path, *, create: bool = False, patience: float = LOCK_PATI
         scratch = root / SCRATCH / secrets.token_hex(6)
         scratch.mkdir(parents=True)
         try:
-            manifest = read_manifest(root) if is_store(root) else Manifest(id=secrets.token_hex(8))
-            if damaged_manifests(root) or len({path.read_bytes() for path in copies(root, MANIFEST)}) > 1:
+            newest, problems = inspect_manifests(root)
+            manifest = newest or (read_manifest(root) if is_store(root) else Manifest(id=secrets.token_hex(8)))
+            if problems or len({path.read_bytes() for path in copies(root, MANIFEST)}) > 1:
                 write_manifest(root, manifest, scratch)
             yield StoreWriter(root, scratch, manifest, last_writer_was_killed=was_killed)
         finally:
@@ -77,10 +79,18 @@ class StoreWriter:
         self.last_writer_was_killed = last_writer_was_killed
         self.manifest = manifest
         self.at_opening = Snapshot(root, self.manifest)
-        self._catalog = self.at_opening.catalog  # now, before a change removes any of its files
         self._added: dict[str, int] = {}
         self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
         self._logs = LogWriter(root)
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        """As it was before this writer added any image."""
+        is_unchanged = (self.manifest.ids, self.manifest.images) == (
+            self.at_opening.manifest.ids,
+            self.at_opening.manifest.images,
+        )
+        return (self.at_opening if is_unchanged else self.snapshot()).catalog
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.root, self.manifest)
@@ -167,6 +177,8 @@ class StoreWriter:
         )
 
     def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
+        if not images:
+            return manifest, {}
         sources = {source: index for index, source in enumerate(manifest.sources)}
         added: dict[str, int] = {}
         rows = []

@@ -23,7 +23,8 @@ from featshard.extract.settings import SELECTIONS
 from featshard.extract.weights import file_sha256
 from featshard.pipelines import Reporter, extract, train
 from featshard.store import FeatshardError, FeatureStore, records
-from featshard.store.shards import ShardWriter, read_record
+from featshard.store.shard_reading import read_record
+from featshard.store.shards import ShardWriter
 from featshard.store.versions import Field, Version
 from tests.photos import write_image, write_images
 from tests.scenes import SCHEDULE, quick_config, subject, write_captions, write_store

@@ -1,4 +1,4 @@
-"""Fits the detector. Features stream from the store, so memory does not grow with the data set."""
+"""Fits the detector. Beyond a few hundred images, features stream from the store, so memory stays flat."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

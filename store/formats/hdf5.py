@@ -19,11 +19,11 @@ SIDES = ("width", "height")  # our attributes, which the peer's loader passes ov
 
 def read(path: Path) -> Iterator[Row]:
     status = path.stat()
-    stamp = xxh3_64_intdigest(b"%d %d" % (status.st_size, status.st_ctime_ns))
     try:
         with h5py.File(path, locking=False) as file:
             names = [key.removesuffix(FEATURES) for key in file if key.endswith(FEATURES)]
             for name in names:
+                stamp = xxh3_64_intdigest(ascii((name, status.st_size, status.st_ctime_ns)).encode())
                 yield Row(name, name + FEATURES, stamp, partial(_decode, file, name))
     except (OSError, RuntimeError) as error:
         raise FeatshardError(f"{path} is not a whole HDF5 file: {error}") from None

@@ -42,13 +42,13 @@ def read(path: Path) -> Iterator[Row]:
         if suffix.lower() == ".npz" and not name.startswith("."):
             files = (folder / file_name, means and means / f"{name}.npy", boxes and boxes / f"{name}.npy")
             states = [(each.stat().st_size, each.stat().st_ctime_ns) for each in files if each and each.exists()]
-            yield Row(name, file_name, xxh3_64_intdigest(repr(states).encode()), partial(_decode, *files))
+            yield Row(name, file_name, xxh3_64_intdigest(ascii((name, states)).encode()), partial(_decode, *files))
 
 
 def write(path: Path, images: Iterable[tuple[str, Features]]) -> None:
     def write_one(image: tuple[str, Features]) -> None:
         name, (size, groups) = image
-        ((group, arrays),) = groups.items()
+        group, arrays = next(iter(groups.items()))
         features = arrays["features"].astype(np.float32)
 
         def place(ending: str, file_name: str) -> Path:
@@ -61,7 +61,8 @@ def write(path: Path, images: Iterable[tuple[str, Features]]) -> None:
                 with archive.open(f"{key}.npy", "w") as member:
                     npy.write_array(member, array)
         rows = features.reshape(-1, features.shape[-1])
-        np.save(place("fc", f"{name}.npy"), rows.sum(axis=0) / max(1, len(rows)))
+        whole = groups["global"]["features"] if "global" in groups else rows.sum(axis=0) / max(1, len(rows))
+        np.save(place("fc", f"{name}.npy"), whole.astype(np.float32))
         if "boxes" in arrays:
             np.save(place("box", f"{name}.npy"), arrays["boxes"])
 

@@ -64,7 +64,7 @@ def test_info_verify_vacuum_and_diff(tmp_path):
     assert "all intact" in featshard("verify", store).stdout
     min(store.rglob("*.lmdb")).unlink()
     assert "photos/1.jpg" in featshard("verify", store, status=1).stdout
-    assert "photos/1.jpg lost its" in featshard("repair", store, status=3).stderr
+    assert "photos/1.jpg lost its" in featshard("repair", store, "--give-up", status=3).stderr
     assert "After: 6 records" in featshard("vacuum", store).stdout
     compared = featshard("diff", before, store).stdout
     assert "cosine: mean 1.0000" in compared

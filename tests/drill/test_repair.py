@@ -122,7 +122,9 @@ def test_a_photograph_that_changed_or_went_is_named(tmp_path):
     shutil.rmtree(next(store.glob("shards/global-*")))
     write_image(folder / "0.png", 99)
     (folder / "1.png").unlink()
-    report = repair(store)
+    assert repair(store).failed == 2
+    assert verify(store).damage  # the shard may yet come back
+    report = repair(store, give_up=True)
     assert [failure.id for failure in report.failures] == ["photos/0.png", "photos/1.png"]
     assert FeatureStore.open(store).failures() == report.failures
     assert list(FeatureStore.open(store).ids("global")) == ["photos/2.png"]
@@ -137,7 +139,7 @@ def test_trained_concepts_and_imported_rows(tmp_path):
     next(store.glob("shards/concepts-*/*")).unlink()
     shard = next(store.glob("shards/regions-*/*"))
     flip(shard, shard.read_bytes().index(before["regions"]["features"].tobytes()))
-    report = repair(store)
+    report = repair(store, give_up=True)
     assert (report.computed, report.failed) == (26, 1)
     assert import_features(tmp_path / "rows.tsv", store, format="lxmert").imported == 1
     train_concepts(store, tmp_path / "captions.json")

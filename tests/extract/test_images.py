@@ -135,3 +135,10 @@ def test_a_truncated_file_is_an_error(file_format):
     data = saved(Image.effect_noise((96, 96), 60).convert("RGB"), file_format)
     with pytest.raises(ImageError, match="damaged"):
         pixels(data[: len(data) * 2 // 3])
+
+
+@pytest.mark.parametrize(("format", "options", "expected"), [("PPM", {}, 1), ("TIFF", {"tiffinfo": {262: 0}}, 254)])
+def test_dark_16_bit_grey_is_not_stretched_and_zero_can_be_white(format, options, expected):
+    Image.fromarray(np.full((4, 4), 200, np.uint16)).save(file := io.BytesIO(), format, **options)
+    with decoded(file.getvalue()) as image:
+        assert image.getpixel((0, 0)) == (expected,) * 3

@@ -233,3 +233,24 @@ def test_hdf5_gives_only_what_was_written_into_it(tmp_path):
         file.create_virtual_dataset("4_features", h5py.VirtualLayout((2, 8), np.float32))
     report = import_features(tmp_path / "in.h5", tmp_path / "store", format="hdf5")
     assert (report.imported, [failure.id for failure in report.failures]) == (1, list("234"))
+
+
+@pytest.mark.parametrize("format", ["npz", "hdf5"])
+def test_rows_that_swap_their_ids_are_not_taken_for_cached(tmp_path, format):
+    def captions(*numbers):
+        images = [
+            {"filename": f"scene{n}.jpg", "split": "val", "imgid": at, "sentences": []} for at, n in enumerate(numbers)
+        ]
+        (tmp_path / "captions.json").write_text(json.dumps({"images": images}))
+        return {"captions": tmp_path / "captions.json", "format": format}
+
+    export_features(write_store(tmp_path / "origin", [0, 2]), tmp_path / "out", **captions(0, 2))
+    import_features(tmp_path / "out", tmp_path / "store", **captions(2, 0))
+    assert import_features(tmp_path / "out", tmp_path / "store", replace=True, **captions(0, 2)).imported == 2
+    np.testing.assert_equal(contents(tmp_path / "store")["scene2.jpg"][1]["features"], scene(2)["regions"]["features"])
+
+
+def test_one_odd_name_does_not_change_the_others_ids(tmp_path):
+    import_features(table(tmp_path / "in.tsv", row(7), row(8), row("dog")), tmp_path / "store", format="bottom-up")
+    with pytest.raises(FeatshardError, match="dog has none"):
+        export_features(tmp_path / "store", tmp_path / "out", format="hdf5")

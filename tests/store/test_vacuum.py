@@ -102,3 +102,10 @@ def test_a_store_behaves_like_a_dictionary(first, steps):
             store = FeatureStore.open(root)
             assert list(store.ids()) == list(model)
             assert_holds(store, model)
+
+
+def test_merging_small_records_takes_no_more_room(tmp_path, monkeypatch):
+    add(tmp_path, *(numbered(start, start + 500) for start in range(0, 3000, 500)), versions=[GRID])
+    monkeypatch.setattr("featshard.store.shards.COMMIT_BYTES", 40_000)
+    report = vacuum(tmp_path)
+    assert report.after.bytes < report.before.bytes

@@ -82,3 +82,10 @@ def test_many_small_jobs_leave_few_index_files(tmp_path):
         add(tmp_path, numbered(seed, seed + 1), versions=[GRID])
     assert len(list(tmp_path.glob("index/ids.*"))) <= 3
     assert_holds(FeatureStore.open(tmp_path), numbered(0, MOST_PARTS + 3), [GRID])
+
+
+def test_an_older_manifest_that_is_put_back_loses_nothing(tmp_path):
+    older = (add(tmp_path, numbered(0, 2)) / "manifest.json").read_bytes()
+    (add(tmp_path, numbered(2, 4)) / "manifest.json").write_bytes(older)
+    vacuum(tmp_path)
+    assert_holds(FeatureStore.open(tmp_path), numbered(0, 4))
