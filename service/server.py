@@ -1,5 +1,6 @@
 """Starts the service, and ends it cleanly."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
@@ -21,6 +22,7 @@ from featshard.store import FeatshardError
 
 SHUTDOWN_SECONDS = 30
 IDLE_SECONDS = 120
+LAST_BYTES_SECONDS = 3
 
 
 def serve(
@@ -62,7 +64,7 @@ def serve(
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config)
         # uvicorn sends itself the signal again once it has stopped, which would skip the rest of this block.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -75,6 +77,21 @@ def serve(
         shown = f"[{host}]" if ":" in host else host
         announce(f"Serving {live.root} at {'https' if certificate else 'http'}://{shown}:{port}")
         server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        cutting = asyncio.create_task(self._cut_idle_connections())
+        await super().shutdown(sockets)
+        cutting.cancel()
+
+    async def _cut_idle_connections(self) -> None:
+        """Closing a TLS connection waits for the client's answer, which an idle reader never gives."""
+        while self.server_state.tasks:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(LAST_BYTES_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def _check_tls(certificate: str | None, key: str | None) -> None:

@@ -1,6 +1,7 @@
 """Images for tests, and the command as users run it."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -47,7 +48,12 @@ def featshard(*arguments, status=0, **variables):
 
 def start_featshard(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([COMMAND, *map(str, arguments)], start_new_session=True, **pipes)
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that unless it is handled here.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen([COMMAND, *map(str, arguments)], start_new_session=True, **pipes)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def wait_for_images(store, process):

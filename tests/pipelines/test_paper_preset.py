@@ -49,7 +49,8 @@ def test_odd_pictures_give_valid_regions(seeded_frcnn, photos, tmp_path):
         assert (corners >= 0).all()
         assert (corners <= image.size).all()
         assert (corners[:, 1] > corners[:, 0]).all()
-        assert regions["features"].any(axis=1).mean() > 0.9
+        # Some of a sliver's proposals round to beside its one column of cells, where pooling gives zeros.
+        assert regions["features"].any(axis=1).mean() >= (0.5 if name == "sliver" else 1)
 
 
 def test_given_boxes(seeded_frcnn, photos, tmp_path):
