@@ -1,6 +1,6 @@
 """The models and schedules that can be asked for. Needs no torch."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -87,11 +87,13 @@ def model_config(name: ModelName, size: Size, *, has_grid: bool) -> ModelConfig:
     return ModelConfig(name=name, embedding=1000, hidden=1300, attention=1024)
 
 
-def default_schedule(name: ModelName, size: Size) -> Schedule:
+def default_schedule(name: ModelName, size: Size, train_images: int = 6000) -> Schedule:
     if size == "small":
-        xe = Stage(
-            epochs=6, images=32, learning_rate=2e-3, decay="linear", patience=5, weight_decay=0.1, label_smoothing=0.1
-        )
+        # A few hundred images would otherwise get too few steps to learn even a sentence's shape.
+        images = min(max(train_images // 50, 8), 32)
+        passes = min(max(600 * images // train_images, 6), 40)
+        regularised: dict[str, Any] = {"weight_decay": 0.1, "label_smoothing": 0.1}
+        xe = Stage(epochs=passes, images=images, learning_rate=2e-3, decay="linear", patience=passes - 1, **regularised)
         epochs = 7 if name.startswith("sda") else 4
         scst = Stage(epochs=epochs, images=32, learning_rate=2e-4, decay="linear", patience=4, temperature=0.5)
         return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)

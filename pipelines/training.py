@@ -71,13 +71,14 @@ def train(
     name = model.name if isinstance(model, ModelConfig) else model
     check_choice("model", name, MODELS)
     check_choice("size", size, SIZES)
-    schedule = _adjusted(schedule or default_schedule(name, size), xe_epochs, scst_epochs, baseline)
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     dataset = load_dataset(captions, splits, features.ids(), allow_unmatched=allow_unmatched)
     for note in dataset.notes():
         reporter.message(note)
     if min(len(dataset.split("train")), len(dataset.split("val"))) < 2:
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
+    schedule = schedule or default_schedule(name, size, len(dataset.split("train")))
+    schedule = _adjusted(schedule, xe_epochs, scst_epochs, baseline)
 
     def on_epoch(epoch: Epoch) -> None:
         figure = "loss" if epoch.stage == "xe" else "reward"

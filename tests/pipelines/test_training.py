@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace
 
-from featshard.captioner.config import MODELS
+from featshard.captioner.config import MODELS, default_schedule
 from featshard.captioner.training import trainer
 from featshard.pipelines import Reporter, caption, train, train_concepts
 from featshard.store import FeatshardError
@@ -174,3 +174,9 @@ def test_both_stages_and_decoding_on_a_gpu(world, tmp_path, name):
     assert [each.caption for each in on_gpu] == [each.caption for each in on_cpu]
     mixed = caption(tmp_path / "run", world[0], device="cuda").captions
     assert sum(subject(number) in each.caption for number, each in enumerate(mixed)) >= 50
+
+
+@pytest.mark.parametrize("images", [50, 300, 2000, 6000])
+def test_the_small_recipe_gives_any_data_set_enough_steps(images):
+    xe = default_schedule("cfg", "small", images).xe
+    assert 250 <= xe.epochs * images / xe.images <= 1200
