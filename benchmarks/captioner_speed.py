@@ -139,9 +139,9 @@ def our_rates(name: str, store: FeatureStore, dataset: Dataset, steps: int) -> l
 def main(path: Path, captions: Path, splits: Path | None, peer: Path, models: str) -> None:
     store = FeatureStore.open(path)
     dataset = load_dataset(captions, splits, store.ids())
-    results = {"peer's Up-Down": timed_in_new_process(partial(peer_rates, peer, store, dataset, 8))[1]}
+    results = {"peer's Up-Down": timed_in_new_process(partial(peer_rates, peer, store, dataset, 10))[1]}
     results |= {
-        name: timed_in_new_process(partial(our_rates, name, store, dataset, 16))[1] for name in models.split(",")
+        name: timed_in_new_process(partial(our_rates, name, store, dataset, 48))[1] for name in models.split(",")
     }
     rows = [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in results.items()]
     ratios = [

@@ -29,11 +29,11 @@ class Decoder:
 
 
 class ModelStepper:
-    """While it is `recording`, autograd follows it, and it keeps each step's places and logits."""
+    """While it is `recording`, autograd follows it, and it keeps each step's logits."""
 
     def __init__(self, decoder: Decoder, features: Tensors, *, recording: bool = False) -> None:
         self._decoder, self.recording = decoder, recording
-        self.recorded: list[tuple[Tensor, Tensor]] = []
+        self.logits: list[Tensor] = []
         with torch.set_grad_enabled(recording):
             self._memory = decoder.model.encode(decoder.maths, features)
         self._state: State = ()
@@ -51,7 +51,7 @@ class ModelStepper:
             hidden, self._state, self.attention = model.step(maths, self._memory, rows, words, state)
             logits = model.logits(maths, hidden)
         if self.recording:
-            self.recorded.append((rows.places, logits))
+            self.logits.append(logits)
         return logits.detach().log_softmax(dim=1, dtype=maths.exact)
 
 

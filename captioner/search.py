@@ -64,24 +64,34 @@ def beam_search(step: Stepper, settings: SearchSettings) -> Found:
     return _best_first(Found(history.view(images, beam, -1), scores), settings)
 
 
-def sample(step: Stepper, draws: Tensor, settings: SearchSettings, temperature: float = 1.0) -> Found:
-    """`draws` is (images, captions, max_words + 1) uniform numbers, which decide the words."""
-    images, count, steps = draws.shape
-    history = torch.full((images * count, steps), PAD, device=step.device)
-    scores = torch.zeros(images * count, device=step.device)
-    places = torch.arange(images * count, device=step.device)
+def sample(
+    step: Stepper,
+    draws: Tensor,
+    settings: SearchSettings,
+    temperature: float = 1.0,
+    trace: list[tuple[Tensor, Tensor]] | None = None,
+) -> Found:
+    """`draws` is (images, captions, steps) uniform numbers, which decide the words. An image's captions share a
+    row of the model for as long as they agree. `trace` gets each step's running captions, and their rows."""
+    (images, count, steps), device = draws.shape, step.device
+    history = torch.full((images * count, steps), PAD, device=device)
+    scores = torch.zeros(images * count, device=device)
+    running = torch.arange(images * count, device=device)
+    places, row_of = running[::count], running // count
     tokens, parents = torch.full_like(places, START), None
-    for position, draw in enumerate(draws.flatten(0, 1).to(step.device).unbind(dim=1)):
-        log_probabilities = _allowed(
-            step(Rows(places, images, count), tokens, parents), history[places, :position], settings
-        )
-        tokens = _draw(log_probabilities / temperature, draw[places], settings.nucleus or 1)
-        history[places, position] = tokens
-        scores[places] += log_probabilities.gather(1, tokens[:, None])[:, 0].to(scores.dtype)
-        parents = (tokens != END).nonzero()[:, 0]
-        if not len(parents):
+    for position, draw in enumerate(draws.flatten(0, 1).to(device).unbind(dim=1)):
+        of_rows = _allowed(step(Rows(places, images, count), tokens, parents), history[places, :position], settings)
+        drawn = _draw(of_rows.index_select(0, row_of) / temperature, draw[running], settings.nucleus or 1)
+        history[running, position] = drawn
+        scores[running] += of_rows[row_of, drawn].to(scores.dtype)
+        if trace is not None:
+            trace.append((running, row_of))
+        if not len(going_on := (drawn != END).nonzero()[:, 0]):
             break
-        places, tokens = places[parents], tokens[parents]
+        running, words = running[going_on], of_rows.shape[1]
+        branches, row_of = (row_of * words + drawn)[going_on].unique(return_inverse=True)
+        parents, tokens = branches // words, branches % words
+        places = torch.zeros_like(branches).scatter_reduce_(0, row_of, running, "amax")
     return Found(history.view(images, count, steps), scores.view(images, count))
 
 

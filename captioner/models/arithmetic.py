@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 FEATURE_LENGTH = 16
 PACKING_ROWS = 256  # products of more rows gain nothing from packed weights
-GRADIENT_PIECE = 1 << 20  # values
+USES_THAT_REPAY_TRANSPOSING = 10
+GRADIENT_PIECE = 1 << 21  # values
 
 
 class Arithmetic:
@@ -67,26 +68,34 @@ class Arithmetic:
         return rows.view(*ids.shape, embedding.embedding_dim).to(self.dtype)
 
 
-class _Tape:
+class _Matrix:
+    """x @ weight.T + addend. oneDNN would pack the weights anew for every product; `pack` does it once."""
+
     def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
-        self.inputs: list[Tensor] = []
-        self.gradients: list[Tensor] = []
+        self._weight = weight
         self._can_pack = weight.dtype == torch.bfloat16 and not weight.is_cuda and torch.backends.mkldnn.is_available()
-        self._was_used = False
         self._packed: Tensor | None = None
 
-    def product(self, x: Tensor, addend: Tensor | None) -> Tensor:
-        """oneDNN would pack the weights anew at every step. They are packed once, when a second step comes."""
-        packs, self._was_used = self._can_pack and self._was_used and len(x) <= PACKING_ROWS, True
-        if not packs:
-            return x @ self.weight.T if addend is None else torch.addmm(addend, x, self.weight.T)
+    def __call__(self, x: Tensor, addend: Tensor | None = None, *, pack: bool) -> Tensor:
+        if not (pack and self._can_pack and len(x) <= PACKING_ROWS):
+            return x @ self._weight.T if addend is None else torch.addmm(addend, x, self._weight.T)
         onednn = torch.ops.mkldnn
         if self._packed is None:
-            self._packed = onednn._reorder_linear_weight(self.weight, PACKING_ROWS // 2)
+            weight = self._weight
+            if not weight.is_contiguous():  # in strips, which is twice as fast as torch's own transposing
+                weight = torch.cat(weight.split(32, dim=1), dim=1)
+            self._packed = onednn._reorder_linear_weight(weight, PACKING_ROWS // 2)
         if addend is not None and addend.dim() == 2:
             return onednn._linear_pointwise.binary(x, addend, self._packed, None, "add")  # type: ignore[no-any-return]
         return onednn._linear_pointwise(x, self._packed, addend, "none", [], "")  # type: ignore[no-any-return]
+
+
+class _Tape:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.forward, self.backward = weight, _Matrix(weight), _Matrix(weight.T)
+        self.uses = 0
+        self.inputs: list[Tensor] = []
+        self.gradients: list[Tensor] = []
 
 
 class _WeightGradient(torch.autograd.Function):
@@ -142,13 +151,18 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, addend: Tensor | None, link: Tensor, tape: _Tape) -> Tensor:
         ctx.tape, ctx.addend_is_bias = tape, addend is not None and addend.dim() == 1
         ctx.save_for_backward(x)
-        return tape.product(x, addend)
+        tape.uses += 1
+        return tape.forward(x, addend, pack=tape.uses > 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         ctx.tape.inputs.append(ctx.saved_tensors[0])
         ctx.tape.gradients.append(gradient)
-        of_x = gradient @ ctx.tape.weight if ctx.needs_input_grad[0] else None
+        of_x = (
+            ctx.tape.backward(gradient, pack=ctx.tape.uses >= USES_THAT_REPAY_TRANSPOSING)
+            if ctx.needs_input_grad[0]
+            else None
+        )
         of_addend = (gradient.sum(dim=0) if ctx.addend_is_bias else gradient) if ctx.needs_input_grad[1] else None
         return of_x, of_addend, None, None
 

@@ -51,7 +51,8 @@ def self_critical(
     settings = SearchSettings(beam=1, max_words=draws.shape[2] - 1)
     step = ModelStepper(Decoder(model, dtype, tabulate=False), features, recording=True)
     # The end token at the limit is forced, not chosen, so it needs no step.
-    chosen = sample(step, draws[:, :, :-1], settings, temperature).tokens
+    trace: list[tuple[Tensor, Tensor]] = []
+    chosen = sample(step, draws[:, :, :-1], settings, temperature, trace).tokens
     is_cut = (chosen[:, :, -1:] != PAD) & (chosen[:, :, -1:] != END)
     samples, step.recording = torch.cat([chosen, torch.where(is_cut, END, PAD)], dim=2), False
     count = samples.shape[1]
@@ -63,9 +64,12 @@ def self_critical(
     advantages = torch.from_numpy(rewards - expected).to(samples.device).flatten()
     distribution, words = _Distribution(temperature, NEVER_SAID), chosen.flatten(0, 1)
     surprises = torch.cat(
-        [_Surprise.apply(logits, words[places, at], distribution) for at, (places, logits) in enumerate(step.recorded)]
+        [
+            _Surprise.apply(logits.index_select(0, rows), words[running, position], distribution)
+            for position, (logits, (running, rows)) in enumerate(zip(step.logits, trace, strict=True))
+        ]
     )
-    weights = advantages[torch.cat([places for places, _ in step.recorded])].to(surprises.dtype)
+    weights = advantages[torch.cat([running for running, _ in trace])].to(surprises.dtype)
     return surprises @ weights, float(rewards.sum())
 
 

@@ -23,6 +23,7 @@ from featshard.captioner.run_folder import Run
 from featshard.captioner.search import END, PAD, beam_search
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import checkpoint, losses
+from featshard.captioner.training.allocator import keep_freed_memory
 from featshard.captioner.training.checkpoint import Epoch, Position
 from featshard.captioner.training.curves import draw_curves
 from featshard.captioner.training.optimizers import make_optimizer, update
@@ -54,6 +55,7 @@ class Trainer:
     ) -> None:
         self._folder, self._description, self._vocabulary = run.folder, run.description, run.vocabulary()
         self._train, self._val, self._setting, self._team = train, val, setting, setting.team
+        keep_freed_memory()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(run.description.seed)
             self.model = build_model(run.description.model, run.description.inputs).to(setting.device)
