@@ -1,29 +1,29 @@
 """Times cross-entropy training, self-critical training and beam 3 beside ImageCaptioning.pytorch's Up-Down
 (sizes 1000/1000/512, regions projected to 1000), then `cfg` and `sda` at their papers' sizes.
 
-A step has 16 images with five captions or samples each, and a greedy baseline. The weights are untrained and
-the end token is suppressed, so every sample and beam runs for 16 words on both sides. The peer has its features
-in memory; featshard reads them from the store, and its beam figure is a whole caption job, loading included.
+A step has 16 images with five captions or samples each, and a greedy baseline. Each model first learns for
+--warm-up steps, so that its captions end, and the peer then gets our Up-Down's weights. With --warm-up 0 the end
+token is suppressed instead, and every sample and beam runs for 16 words. The peer has its features in memory;
+featshard reads them from the store, and its beam figure is a whole caption job, loading included.
 PEER is a checkout of ruotianluo/ImageCaptioning.pytorch with its `cider` submodule.
 """
 
 import contextlib
-import importlib
 import io
 import resource
-import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import click
 import numpy as np
+import safetensors.torch
 import torch
 from msgspec.structs import replace
 
+from benchmarks.captioning_peer import keep_equivalent, load_peer
 from benchmarks.timing import machine, timed, timed_in_new_process
 from featshard.captioner import run_folder
 from featshard.captioner.config import default_schedule, model_config
@@ -41,6 +41,13 @@ from featshard.pipelines.training_worker import captioner_runtime
 from featshard.store import FeatureStore
 
 IMAGES, PER_IMAGE, WORDS, DECODING_BATCH = 16, 5, 16, 50
+UNCHANGING_RATE = 1e-7
+DECODING = {"split": "val", "search": SearchSettings(max_words=WORDS), "device": "cpu"}
+
+
+class Measured(NamedTuple):
+    figures: list[float]
+    captions: list[str]
 
 
 def rate(step: Callable[[np.ndarray], object], images: int, steps: int) -> float:
@@ -54,25 +61,10 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def peer_rates(peer: Path, store: FeatureStore, dataset: Dataset, steps: int) -> list[float]:
-    sys.path[:0] = [str(peer), str(peer / "cider")]
-    models, wrapper, rewards = (
-        importlib.import_module(f"captioning.{name}") for name in ("models", "modules.loss_wrapper", "utils.rewards")
-    )
-    # It expects frequencies from a file. Their values do not change its speed.
-    rewards.CiderD_scorer = rewards.CiderD(df="corpus")
-    vars(rewards.CiderD_scorer.cider_scorer).update(df_mode="given", ref_len=8.7, document_frequency=defaultdict(float))
-    vocabulary, images = dataset.vocabulary(), dataset.split("train")[: 4 * DECODING_BATCH]
-    sizes = {"input_encoding_size": 1000, "rnn_size": 1000, "att_hid_size": 512, "num_layers": 2, "max_length": WORDS}
-    sizes |= {"fc_feat_size": 2048, "att_feat_size": 2048, "vocab_size": len(vocabulary) - 1}
-    training = {"drop_prob_lm": 0.5, "label_smoothing": 0, "structure_loss_type": "", "train_sample_n": PER_IMAGE}
-    training |= {"cider_reward_weight": 1, "bleu_reward_weight": 0, "sc_sample_method": "greedy", "sc_beam_size": 1}
-    training |= {"train_sample_method": "sample", "train_beam_size": 1, "use_ppo": 0}
-    words = dict.fromkeys(map(str, range(1, len(vocabulary))), "")
-    options = SimpleNamespace(caption_model="updown", vocab=words, **sizes, **training)
-    model = models.setup(options)
-    model.logit.bias.data[0] = -30
-    losses, optimizer = wrapper.LossWrapper(model, options), torch.optim.Adam(model.parameters(), 1e-6)
+def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset, steps: int) -> Measured:
+    model, losses = load_peer(peer, safetensors.torch.load_file(weights), WORDS, PER_IMAGE)
+    vocabulary, images = dataset.vocabulary(), dataset.split("val")[: 4 * DECODING_BATCH]
+    optimizer, captions = torch.optim.Adam(model.parameters(), UNCHANGING_RATE), []
     regions = torch.tensor(store.batch([image.id for image in images], "regions")["features"]).float()
     labels = torch.zeros(len(images), PER_IMAGE, WORDS + 2, dtype=torch.long)
     for rows, image in zip(labels, images, strict=True):
@@ -90,44 +82,53 @@ def peer_rates(peer: Path, store: FeatureStore, dataset: Dataset, steps: int) ->
 
     @torch.no_grad()
     def decode(batch: np.ndarray) -> None:
-        model.eval()(regions[batch].mean(1), regions[batch], None, opt={"beam_size": 3, "sample_n": 1}, mode="sample")
+        inputs = regions[batch].mean(1), regions[batch], None
+        tokens, _ = model.eval()(*inputs, opt={"beam_size": 3, "sample_n": 1}, mode="sample")
+        captions.extend(vocabulary.decode([each for each in row if each]) for row in tokens.tolist())
 
     with contextlib.redirect_stdout(io.StringIO()):
-        training = [
+        beam = rate(decode, DECODING_BATCH, 3)
+        model.train()
+        xe, scst = (
             PER_IMAGE * rate(partial(learn, False), IMAGES, steps),
             rate(partial(learn, True), IMAGES, steps // 2),
-        ]
-        return [*training, rate(decode, DECODING_BATCH, 3), peak_gigabytes()]
+        )
+    return Measured([xe, scst, beam, peak_gigabytes()], captions)
 
 
-def our_rates(name: str, store: FeatureStore, dataset: Dataset, steps: int) -> list[float]:
+def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
     config, schedule = (
-        replace(model_config(name, "paper", has_grid=False), project_regions=True),
+        replace(model_config(name, "paper", has_grid=False), project_regions=True, rectify_regions=name == "updown"),
         default_schedule(name, "paper"),
     )
     runtime, images = captioner_runtime("cpu", "auto"), dataset.split("train")
-    with tempfile.TemporaryDirectory() as folder:
-        run = run_folder.Run(Path(folder), run_setup.describe_run(store, dataset, config, schedule, 0))
-        run_setup.begin_run(run, dataset, ConceptRecipe.of_store(store.snapshot))
-        setting = Setting(
-            read=None, device=runtime.device, dtype=runtime.dtype, team=Team(), on_step=None, on_epoch=None
-        )
-        trainer, features = Trainer(run, images, [], setting), RunFeatures(run, store)
+    folder.mkdir()
+    run = run_folder.Run(folder, run_setup.describe_run(store, dataset, config, schedule, 0))
+    run_setup.begin_run(run, dataset, ConceptRecipe.of_store(store.snapshot))
+    setting = Setting(read=None, device=runtime.device, dtype=runtime.dtype, team=Team(), on_step=None, on_epoch=None)
+    trainer, features, random = Trainer(run, images, [], setting), RunFeatures(run, store), np.random.default_rng(0)
+
+    def learn(objective: Callable[..., object], batch: np.ndarray) -> None:
+        objective(batch, features.tensors([images[index].id for index in batch], runtime.device), random)
+        update(trainer.model, optimizer, stage, 0)
+
+    stage = default_schedule("updown", "paper").xe
+    optimizer = make_optimizer(trainer.model, stage)
+    for step in range(warm_up + 1):
+        if step:
+            learn(trainer.cross_entropy, random.integers(len(images), size=IMAGES))
+        if name == "updown":
+            keep_equivalent(trainer.model)
+    if not warm_up:
         trainer.model.output.bias.data[Vocabulary.END] = -30
-        stage = replace(schedule.xe, learning_rate=1e-6)
-        optimizer = make_optimizer(trainer.model, stage)
-
-        def learn(objective: Callable[..., object], batch: np.ndarray) -> None:
-            objective(
-                batch, features.tensors([images[index].id for index in batch], runtime.device), np.random.default_rng(0)
-            )
-            update(trainer.model, optimizer, stage, 0)
-
-        xe = PER_IMAGE * rate(partial(learn, trainer.cross_entropy), IMAGES, steps)
-        scst = rate(partial(learn, trainer.self_critical), IMAGES, steps // 2)
-        save_weights(run.folder / run_folder.WEIGHTS, trainer.model)
-        report = caption(run.folder, store.location, split="val", search=SearchSettings(max_words=WORDS), device="cpu")
-    return [xe, scst, report.captioned / report.seconds, peak_gigabytes()]
+    save_weights(run.folder / run_folder.WEIGHTS, trainer.model)
+    stage = replace(schedule.xe, learning_rate=UNCHANGING_RATE)
+    optimizer = make_optimizer(trainer.model, stage)
+    xe = PER_IMAGE * rate(partial(learn, trainer.cross_entropy), IMAGES, steps)
+    scst = rate(partial(learn, trainer.self_critical), IMAGES, steps // 2)
+    report = timed_in_new_process(partial(caption, run.folder, store, **DECODING))[1]
+    figures = [xe, scst, report.captioned / report.seconds, peak_gigabytes()]
+    return Measured(figures, [each.caption for each in report.captions])
 
 
 @click.command(help=__doc__)
@@ -136,17 +137,25 @@ def our_rates(name: str, store: FeatureStore, dataset: Dataset, steps: int) -> l
 @click.option("--splits", type=Path)
 @click.option("--peer", type=Path, required=True)
 @click.option("--models", default="updown,cfg,sda", show_default=True)
-def main(path: Path, captions: Path, splits: Path | None, peer: Path, models: str) -> None:
+@click.option("--warm-up", default=120, show_default=True)
+def main(path: Path, captions: Path, splits: Path | None, peer: Path, models: str, warm_up: int) -> None:
     store = FeatureStore.open(path)
     dataset = load_dataset(captions, splits, store.ids())
-    results = {"peer's Up-Down": timed_in_new_process(partial(peer_rates, peer, store, dataset, 10))[1]}
-    results |= {
-        name: timed_in_new_process(partial(our_rates, name, store, dataset, 48))[1] for name in models.split(",")
-    }
-    rows = [[name, *(f"{figure:.1f}" for figure in figures)] for name, figures in results.items()]
-    ratios = [
-        f"{ours / theirs:.1f}×" for ours, theirs in zip(results["updown"], results["peer's Up-Down"], strict=True)
-    ]
+    with tempfile.TemporaryDirectory() as work:
+        results = {
+            name: timed_in_new_process(partial(our_rates, name, Path(work, name), store, dataset, warm_up, 24))[1]
+            for name in dict.fromkeys(["updown", *models.split(",")])
+        }
+        weights = Path(work, "updown", run_folder.WEIGHTS)
+        theirs = results["peer's Up-Down"] = timed_in_new_process(
+            partial(peer_rates, peer, weights, store, dataset, 10)
+        )[1]
+    rows = [[name, *(f"{figure:.1f}" for figure in each.figures)] for name, each in results.items()]
+    ours = results["updown"]
+    ratios = [f"{first / second:.1f}×" for first, second in zip(ours.figures, theirs.figures, strict=True)]
+    same = np.mean([first == second for first, second in zip(ours.captions, theirs.captions, strict=False)])
+    length = np.mean([len(each.split()) for each in ours.captions])
+    print(f"Beam captions: {same:.0%} the same on both sides; {length:.1f} words on average")
     print(f"{machine()}; {len(dataset.vocabulary().words):,} words")
     print_figures(
         [["", "XE captions/s", "SCST images/s", "Beam images/s", "Peak GB"], *rows, ["updown's ratio", *ratios[:3], ""]]
