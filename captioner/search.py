@@ -54,7 +54,7 @@ def beam_search(step: Stepper, settings: SearchSettings) -> Found:
         history = torch.cat([history[origins], tokens.view(-1, 1)], dim=1)
         running = (tokens != END) & (tokens != PAD) & scores.isfinite()
         if not settings.length_penalty:  # scores only fall, so finished beams in front stay there
-            beaten = running & ~running[:, : settings.n_best].any(dim=1, keepdim=True)
+            beaten = running & ((~running).cumsum(dim=1) >= settings.n_best)
             scores, running = scores.masked_fill(beaten, -torch.inf), running & ~beaten
         row_of_place = torch.zeros_like(origins).index_copy_(0, places, torch.arange(len(places), device=device))
         places = running.flatten().nonzero()[:, 0]

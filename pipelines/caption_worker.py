@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 from xxhash import xxh3_64_intdigest
 
+from featshard.captioner.allocator import keep_freed_memory
 from featshard.captioner.caption_files import Alternative, Caption
 from featshard.captioner.decoding import Decoder, EnsembleStepper, ModelStepper
 from featshard.captioner.models import build_model
@@ -26,7 +27,7 @@ from featshard.store.threads import map_ahead
 
 CPU_ROWS, GPU_ROWS = 150, 1500  # beams or samples in a batch
 MOST_STREAMS = 8
-TABULATE_FROM_IMAGES = 100
+LARGE_JOB = 100  # images
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ class CaptionWorker:
         self._settings, self._cores = job.settings, cores
         self._runtime = captioner_runtime(job.device, job.precision)
         self.features = [RunFeatures(run, job.store) for run in job.runs]
-        self.decoders = [
-            load_decoder(run, self._runtime, tabulate=job.images >= TABULATE_FROM_IMAGES) for run in job.runs
-        ]
+        if is_large := job.images >= LARGE_JOB:
+            keep_freed_memory()
+        self.decoders = [load_decoder(run, self._runtime, tabulate=is_large) for run in job.runs]
         self._vocabulary = job.runs[0].vocabulary()
 
     def prepare(self) -> None:

@@ -97,7 +97,7 @@ def caption(
                 f"Pictures are for at most {MOST_PICTURES} images, not {len(ids):,}. Choose some with --image."
             )
         job = CaptionJob(members, store, search, device, precision, len(ids))
-        journal = CaptionJournal(work / f"{_fingerprint(job)}.jsonl", store, ids)
+        journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", store, ids)
         if total := journal.remaining():
             with open_pool(
                 job,

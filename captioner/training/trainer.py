@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from featshard.captioner import run_folder
+from featshard.captioner.allocator import keep_freed_memory
 from featshard.captioner.config import Stage
 from featshard.captioner.data import CaptionedImage
 from featshard.captioner.decoding import Decoder, ModelStepper
@@ -23,7 +24,6 @@ from featshard.captioner.run_folder import Run
 from featshard.captioner.search import END, PAD, beam_search
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import checkpoint, losses
-from featshard.captioner.training.allocator import keep_freed_memory
 from featshard.captioner.training.checkpoint import Epoch, Position
 from featshard.captioner.training.curves import draw_curves
 from featshard.captioner.training.optimizers import make_optimizer, update

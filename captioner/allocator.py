@@ -1,4 +1,4 @@
-"""Keeps the memory of one training step for the next."""
+"""Keeps the memory of one step for the next."""
 
 import ctypes
 import platform
