@@ -14,6 +14,8 @@ from torch import Tensor
 from featshard.extract.settings import Device, Precision
 from featshard.store.errors import FeatshardError
 
+MOST_STREAMS = 8
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -44,6 +46,10 @@ class Runtime:
     def saves_arithmetic(self) -> bool:
         """Whether to skip work that almost surely changes nothing. A GPU gains more from large batches."""
         return not self.on_gpu and self.dtype != torch.float32
+
+    def streams(self, cores: int, batches: int) -> int:
+        """How many batches to work on at once. Cores are faster with a batch each than sharing every layer."""
+        return 1 if self.on_gpu else min(cores, MOST_STREAMS, batches)
 
     def in_float32(self) -> "Runtime":
         return Runtime(self.device, torch.float32)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from xxhash import xxh3_64_intdigest
@@ -23,10 +22,9 @@ from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.tasks import Finished, Task
 from featshard.pipelines.training_worker import captioner_runtime
 from featshard.store import FeatureStore
-from featshard.store.threads import map_ahead
+from featshard.store.threads import batched, map_ahead
 
 CPU_ROWS, GPU_ROWS = 150, 1500  # beams or samples in a batch
-MOST_STREAMS = 8
 LARGE_JOB = 100  # images
 
 
@@ -65,11 +63,9 @@ class CaptionWorker:
         """The models are loaded already."""
 
     def run(self, task: Task[str]) -> Finished:
-        """Like extraction, it gives each core batches of its own."""
         per_image = self._settings.beam if self._settings.nucleus is None else self._settings.n_best
         size = max(1, (GPU_ROWS if self._runtime.on_gpu else CPU_ROWS) // per_image)
-        streams = 1 if self._runtime.on_gpu else min(self._cores, MOST_STREAMS, -(-len(task.items) // size))
-        indexes = task.indexes_in_time()
+        streams = self._runtime.streams(self._cores, -(-len(task.items) // size))
 
         def caption_batch(batch: list[int]) -> list[Caption]:
             for index in batch:
@@ -79,9 +75,8 @@ class CaptionWorker:
                 task.finish(index)
             return captions
 
-        results = map_ahead(
-            caption_batch, iter(lambda: list(islice(indexes, size)), []), threads=streams, ahead=streams
-        )
+        batches = batched(task.indexes_in_time(), lambda: size)
+        results = map_ahead(caption_batch, batches, threads=streams, ahead=streams)
         with self._runtime.settings(threads=self._cores // streams), closing(results), memory_checked():
             captions = [caption for batch in results for caption in batch]
         return Finished(len(captions), captions)

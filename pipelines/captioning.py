@@ -19,11 +19,10 @@ from featshard.extract.weights import file_sha256
 from featshard.pipelines.caption_journal import CaptionJournal
 from featshard.pipelines.caption_sources import extract_for_runs, images_to_caption
 from featshard.pipelines.caption_worker import CaptionJob
-from featshard.pipelines.executor import check_choice, check_placement, open_pool
+from featshard.pipelines.executor import check_choice, check_placement, execute
 from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths, work_folder_beside
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.scanning import check_sources
-from featshard.pipelines.scheduler import Scheduler
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.manifest import is_store
@@ -99,18 +98,17 @@ def caption(
         job = CaptionJob(members, store, search, device, precision, len(ids))
         journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", store, ids)
         if total := journal.remaining():
-            with open_pool(
+            execute(
                 job,
+                journal,
+                work,
                 reporter,
-                items=total,
+                lambda in_hand: reporter.progress("Captioning", total - journal.remaining() + in_hand, total),
                 device=device,
                 workers=workers,
                 address=address,
                 worth_ray=total >= RAY_FROM_IMAGES,
-            ) as pool:
-                Scheduler(pool, journal, work, reporter).run(
-                    lambda in_hand: reporter.progress("Captioning", total - journal.remaining() + in_hand, total)
-                )
+            )
         if target:
             write_atomically(target, encoded(journal.captions(), target.suffix, search.n_best))
         if ids and (attention or sheet):

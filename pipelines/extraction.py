@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.images import is_image_file
@@ -15,14 +14,14 @@ from featshard.extract.recipe import Recipe, make_recipe
 from featshard.extract.settings import GROUPS, Device, ModelSettings, Precision, Selection
 from featshard.pipelines import disk_space
 from featshard.pipelines.collector import collector_paused
-from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, open_pool
+from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, execute
 from featshard.pipelines.given_boxes import BoxSource, GivenBoxes
 from featshard.pipelines.identity import Input, identify
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.planning import Cache, Plan, WorkItem
 from featshard.pipelines.reporting import Reporter, format_bytes
 from featshard.pipelines.scanning import check_sources, printable, scan
-from featshard.pipelines.scheduler import MOST_ITEMS, Scheduler
+from featshard.pipelines.scheduler import MOST_ITEMS
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.store.errors import FeatshardError
 from featshard.store.manifest import Source, is_store
@@ -145,15 +144,20 @@ class _Extraction:
         self.publish()
         # A job that died without cleaning up may have met an image that kills whoever decodes it.
         risky = bool(self._killers) or self._writer.last_writer_was_killed
-        worth_ray = risky or self.remaining() >= RAY_FROM_IMAGES
-        placement: dict[str, Any] = {"device": job.device, "workers": workers, "address": address}
         before, total = self._plan.settled, self._plan.total
-        with open_pool(job, self._reporter, items=self.remaining(), worth_ray=worth_ray, **placement) as pool:
-            Scheduler(pool, self, self._writer.scratch, self._reporter).run(
-                lambda in_hand: self._reporter.progress(
-                    "Extracting", self._plan.settled + in_hand - before, total - before
-                )
-            )
+        execute(
+            job,
+            self,
+            self._writer.scratch,
+            self._reporter,
+            lambda in_hand: self._reporter.progress(
+                "Extracting", self._plan.settled + in_hand - before, total - before
+            ),
+            device=job.device,
+            workers=workers,
+            address=address,
+            worth_ray=risky or self.remaining() >= RAY_FROM_IMAGES,
+        )
 
     def publish(self, shards: Sequence[SealedShard] = ()) -> None:
         self._writer.publish(shards, *self._plan.take_news())

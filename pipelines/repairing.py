@@ -9,12 +9,11 @@ from functools import partial
 from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
 from featshard.extract.settings import Device, MovedWeights, Precision
 from featshard.extract.stored_settings import recipe_of, why_not_extractable
-from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, open_pool
+from featshard.pipelines.executor import RAY_FROM_IMAGES, check_placement, execute
 from featshard.pipelines.identity import content_or_none
 from featshard.pipelines.paths import PathLike, moved_weights, user_path
 from featshard.pipelines.planning import WorkItem
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.scheduler import Scheduler
 from featshard.pipelines.shard_job import ShardJob, ShardOutput
 from featshard.store.errors import FeatshardError
 from featshard.store.files import MISSING
@@ -104,12 +103,17 @@ class _Repair:
                 self._waiting[image.content] = WorkItem(path, image.content, groups)
         if total := len(self._waiting):
             recipe = recipe_of(versions, moved, self._writer.root).only(self._groups_waiting())
-            job = ShardJob(recipe, device, self._precision(ids), self._writer.scratch, [])
-            placement = {"device": device, "workers": workers, "address": address}
-            with open_pool(job, self._reporter, items=total, worth_ray=total >= RAY_FROM_IMAGES, **placement) as pool:  # type: ignore[arg-type]
-                Scheduler(pool, self, self._writer.scratch, self._reporter).run(
-                    lambda in_hand: self._reporter.progress("Extracting", total - self.remaining() + in_hand, total)
-                )
+            execute(
+                ShardJob(recipe, device, self._precision(ids), self._writer.scratch, []),
+                self,
+                self._writer.scratch,
+                self._reporter,
+                lambda in_hand: self._reporter.progress("Extracting", total - self.remaining() + in_hand, total),
+                device=device,
+                workers=workers,
+                address=address,
+                worth_ray=total >= RAY_FROM_IMAGES,
+            )
         for version_id in ids.values():
             self._drop_damage(version_id)
 

@@ -1,9 +1,7 @@
 """The one routine that makes shards, in this process or in a Ray worker."""
 
 import threading
-from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -19,9 +17,8 @@ from featshard.store import records
 from featshard.store.catalog import content_digest
 from featshard.store.records import Arrays, Record
 from featshard.store.shards import ShardWriter
-from featshard.store.threads import map_ahead
+from featshard.store.threads import batched, map_ahead
 
-MOST_STREAMS = 8
 CPU_BATCH = 1  # more would leave the cache
 GPU_BATCH = 32
 
@@ -38,8 +35,7 @@ class _Computed(NamedTuple):
 
 
 class ShardWorker:
-    """Decoding, the networks and writing overlap. On processors, each core takes whole images on its own,
-    which is faster than sharing each layer; a GPU takes batches."""
+    """Decoding, the networks and writing overlap."""
 
     def __init__(self, job: ShardJob, cores: int | None) -> None:
         self._job = job
@@ -53,7 +49,7 @@ class ShardWorker:
         self._loaded()
 
     def run(self, task: Task[WorkItem]) -> Finished:
-        streams = 1 if self._runtime.on_gpu else min(self._cores, MOST_STREAMS, len(task.items))
+        streams = self._runtime.streams(self._cores, len(task.items))
         writers = {group: self._writer(group) for group in self._job.recipe.versions}
         outcomes: list[Size | str] = []
         images = map_ahead(
@@ -63,7 +59,10 @@ class ShardWorker:
             ahead=streams * self._batch_size,
         )
         batches = map_ahead(
-            lambda batch: self._compute(task, batch), self._batches(images), threads=streams, ahead=streams
+            lambda batch: self._compute(task, batch),
+            batched(images, lambda: self._batch_size),
+            threads=streams,
+            ahead=streams,
         )
         with self._runtime.settings(threads=self._cores // streams), closing(images), closing(batches):
             for batch in batches:
@@ -97,10 +96,6 @@ class ShardWorker:
                 return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes), item.content, item.groups))
         except ImageError as error:
             return _Decoded(position, str(error))
-
-    def _batches(self, images: Iterable[_Decoded]) -> Iterator[list[_Decoded]]:
-        while batch := list(islice(images, self._batch_size)):
-            yield batch
 
     def _compute(self, task: Task[WorkItem], batch: list[_Decoded]) -> list[_Computed]:
         features = iter(self._features([prepared for _, prepared in batch if not isinstance(prepared, str)]))

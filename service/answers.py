@@ -9,13 +9,14 @@ from fastapi.responses import StreamingResponse
 from featshard.store.records import Arrays
 
 BINARY = "application/octet-stream"
+BINARY_CONTENT = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
 PIECE_BYTES = 4 << 20
 
 
 def documented(description: str) -> dict[str, Any]:
     """A route's OpenAPI entry, for an answer that is not JSON."""
-    content = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
-    return {"response_class": StreamingResponse, "responses": {200: {"description": description, "content": content}}}
+    responses = {200: {"description": description, "content": BINARY_CONTENT}}
+    return {"response_class": StreamingResponse, "responses": responses}
 
 
 def binary(data: bytes | bytearray | memoryview) -> StreamingResponse:

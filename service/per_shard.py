@@ -47,7 +47,7 @@ class PerShard(Generic[T]):
                 if key not in self._pieces:
                     self._pieces[key] = self._derive(snapshot, version_id, entries[start : start + key[1].records])
             except DamagedStoreError:  # its images cannot be found until it is repaired; the others can
-                if (newer := snapshot.newer()) and shard_file(version_id, key[0]) not in newer.manifest.files():
+                if (newer := snapshot.newer()) and shard_file(version_id, key[0]) not in newer.manifest.files:
                     raise  # vacuum has moved them
                 places[(places >= start) & (places < start + key[1].records)] = -1
         self._pieces = {key: self._pieces[key] for key in keys if key in self._pieces}

@@ -31,7 +31,7 @@ def storage_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
     ) -> Response:
         """A shard or an index file that the manifest lists. `size` asks for the start of an index file."""
         snapshot = files_of(live.now())
-        if (entry := snapshot.manifest.files().get(name)) is None:
+        if (entry := snapshot.manifest.files.get(name)) is None:
             raise HTTPException(410, GONE)
         if isinstance(entry, Part):
             borrow(entry.size)

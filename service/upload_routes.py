@@ -1,7 +1,6 @@
 """Uploads: received to the disk, queued, and computed a few at a time."""
 
 import asyncio
-import hashlib
 import logging
 import secrets
 from contextlib import suppress
@@ -18,12 +17,12 @@ from featshard.service import answers, limits
 from featshard.service.guard import UPLOADS_ROUTE
 from featshard.service.live_store import LiveStore
 from featshard.service.views import Captions, image_view
-from featshard.store.locations import KEY
+from featshard.store.catalog import ContentHash
 
 BATCH = 16
 FLUSH_SECONDS = 2
 RECEIVING_SECONDS = 600
-_BODY = {"required": True, "content": {answers.BINARY: {"schema": {"type": "string", "format": "binary"}}}}
+_BODY = {"required": True, "content": answers.BINARY_CONTENT}
 _Waiting = tuple[Upload, "asyncio.Future[Stored | Exception]"]
 
 
@@ -36,7 +35,7 @@ class UploadQueue:
         self._waiting: asyncio.Queue[_Waiting | None] = asyncio.Queue()
 
     async def store(self, request: Request) -> Stored:
-        file, digest = self._uploads.scratch / secrets.token_hex(8), hashlib.sha256()
+        file, digest = self._uploads.scratch / secrets.token_hex(8), ContentHash()
         with self.places.borrowing() as borrow:
             borrow(1)
             try:
@@ -45,7 +44,7 @@ class UploadQueue:
                         async for chunk in request.stream():
                             received.write(chunk)
                             digest.update(chunk)
-                upload = Upload(file, digest.digest()[: KEY.itemsize])
+                upload = Upload(file, digest.digest())
                 if found := await run_in_threadpool(self._live.read, partial(already_stored, content=upload.content)):
                     return found
                 future: asyncio.Future[Stored | Exception] = asyncio.Future()

@@ -46,8 +46,21 @@ class ImageEntry(NamedTuple):
     boxes_digest: int = 0
 
 
+class ContentHash:
+    """For content that arrives in pieces."""
+
+    def __init__(self, start: bytes = b"") -> None:
+        self._sha256 = hashlib.sha256(start)
+
+    def update(self, piece: bytes) -> None:
+        self._sha256.update(piece)
+
+    def digest(self) -> bytes:
+        return self._sha256.digest()[: KEY.itemsize]
+
+
 def content_digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[: KEY.itemsize]
+    return ContentHash(data).digest()
 
 
 def image_row(entry: ImageEntry, position: int, source: int) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -63,7 +65,7 @@ class Source(msgspec.Struct, frozen=True):
         return Path(self.folder, image_id.removeprefix(f"{self.name}/"))
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, dict=True):
     format: int = FORMAT
     id: str = ""  # random; a mirror has its origin's
     is_mirror: bool = False
@@ -92,7 +94,8 @@ class Manifest(msgspec.Struct, frozen=True):
         of_series = (part for each in self.series.values() for part in (*each.locations, *each.attachments.values()))
         return [*self.ids, *self.images, *self.failures, *of_series]
 
-    def files(self) -> dict[str, Part | Shard]:
+    @cached_property
+    def files(self) -> Mapping[str, Part | Shard]:
         """Every listed file, by its path in the store, without the spare copies."""
         files: dict[str, Part | Shard] = {f"{INDEX}/{part.name}": part for part in self.parts()}
         for version_id, series in self.series.items():
@@ -151,21 +154,16 @@ def read_manifest(root: Path) -> Manifest:
 def inspect_manifests(root: Path) -> tuple[Manifest | None, dict[Path, str]]:
     """The newest intact copy, and the problems of those that are not intact. The spare is ahead after a kill, or if
     an older manifest was put back; all that it lists was on the disk before it."""
-    intact, problems = {}, {}
+    intact, problems = [], {}
     for path in copies(root, MANIFEST):
         try:
-            intact[path] = decode_manifest(path.read_bytes(), path)
+            intact.append(decode_manifest(path.read_bytes(), path))
         except OSError as error:
             problems[path] = read_problem(error)
         except DamagedStoreError:
             problems[path] = "differs from its checksum"
-    first = next(iter(intact.values()), None)
-    newest = max((each for each in intact.values() if first and each.id == first.id), key=_generation, default=None)
-    return newest, problems
-
-
-def _generation(manifest: Manifest) -> int:
-    return manifest.generation
+    of_this_store = [each for each in intact if each.id == intact[0].id]
+    return max(of_this_store, key=lambda each: each.generation, default=None), problems
 
 
 def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:

@@ -41,9 +41,9 @@ def mirror(
                 f"{root} is another store than {remote.location}, or has been written to since it was mirrored. "
                 "Give a new folder."
             )
-        listed = {} if verify else ours.files()
+        listed = {} if verify else ours.files
         missing = {
-            name: entry for name, entry in theirs.files().items() if not _has(root / name, entry, listed.get(name))
+            name: entry for name, entry in theirs.files.items() if not _has(root / name, entry, listed.get(name))
         }
         done, total = 0, sum(entry.size for entry in missing.values())
         # The index first: it is what a busy store replaces soonest.

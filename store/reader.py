@@ -166,15 +166,14 @@ class FeatureStore:
 
     def _following_files(self, group: str, work: Callable[[BaseSnapshot, str], T]) -> T:
         """Run `work`, and again on the present files if vacuum has removed one that it needs."""
-        version_id = self._opened.manifest.version_id(group)
-        files = self._files
-        while True:
-            try:
-                return work(files, files.manifest.version_id(version_id))
-            except DamagedStoreError:
-                if (newer := files.newer()) is None:
-                    raise
-                files = self._files = newer
+        version_id, known = self._opened.manifest.version_id(group), self._files
+
+        def attempt(files: BaseSnapshot) -> T:
+            if files is not known:
+                self._files = files
+            return work(files, files.manifest.version_id(version_id))
+
+        return on_latest(known, attempt)
 
 
 def _locate(files: BaseSnapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:

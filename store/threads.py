@@ -1,8 +1,9 @@
 """Streaming work through threads."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,3 +23,9 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], *, threads: int, a
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def batched(items: Iterator[T], size: Callable[[], int]) -> Iterator[list[T]]:
+    """`size` is asked before each batch."""
+    while batch := list(islice(items, size())):
+        yield batch

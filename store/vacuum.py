@@ -103,7 +103,7 @@ def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]
 
 def _remove_unlisted(writer: StoreWriter) -> None:
     """What a killed writer had moved into place, but not yet listed."""
-    listed = writer.manifest.files()
+    listed = writer.manifest.files
     for pattern in (f"{SHARDS}/*/*.lmdb", f"{INDEX}/*", f"{SPARE}/{INDEX}/*"):
         for path in list(writer.root.glob(pattern)):
             if path.relative_to(writer.root).as_posix().removeprefix(f"{SPARE}/") not in listed:

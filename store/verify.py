@@ -48,7 +48,7 @@ def verify(root: Path, on_progress: OnProgress = lambda done, total: None) -> Ve
 
     def check(snapshot: Snapshot) -> VerifyReport:
         damage = damaged_index(snapshot) + [each.damage for each in damaged_shards(snapshot, on_progress, intact)]
-        removed = snapshot.manifest.files().keys() - Snapshot(root).manifest.files().keys()
+        removed = snapshot.manifest.files.keys() - Snapshot(root).manifest.files.keys()
         if any(each.file.removeprefix(f"{SPARE}/") in removed for each in damage):
             raise DamagedStoreError(f"{root} changed during the check.")  # vacuum removed it, which is no damage
         sizes = [shard.size for series in snapshot.manifest.series.values() for shard in series.shards.values()]

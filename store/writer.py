@@ -198,7 +198,7 @@ class StoreWriter:
     def _install(self, manifest: Manifest) -> None:
         write_manifest(self.root, manifest, self.scratch)
         before, self.manifest = self.manifest, manifest
-        for name in before.files().keys() - manifest.files().keys():
+        for name in before.files.keys() - manifest.files.keys():
             for path in copies(self.root, name):
                 path.unlink(missing_ok=True)
 
