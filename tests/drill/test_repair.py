@@ -131,6 +131,18 @@ def test_a_photograph_that_changed_or_went_is_named(tmp_path):
     assert not verify(store).damage
 
 
+@pytest.mark.parametrize("gone", ["0.png", "copy.png"])
+def test_any_intact_copy_of_a_photograph_will_do(tmp_path, gone):
+    folder, store = write_images(tmp_path / "photos", 1), tmp_path / "store"
+    shutil.copy(folder / "0.png", folder / "copy.png")
+    extract(folder, store, **EXTRACTING)
+    whole = shutil.copytree(store, tmp_path / "whole")
+    shutil.rmtree(next(store.glob("shards/global-*")))
+    (folder / gone).unlink()
+    assert repair(store).failed == 0
+    assert_equals(store, whole)
+
+
 def test_trained_concepts_and_imported_rows(tmp_path):
     export_features(write_store(tmp_path / "scenes", range(27)), tmp_path / "rows.tsv", format="lxmert")
     import_features(tmp_path / "rows.tsv", store := tmp_path / "store", format="lxmert")

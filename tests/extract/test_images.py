@@ -109,6 +109,14 @@ def test_deep_grey_is_scaled_not_clipped(values, expected):
     assert pixels(saved(Image.fromarray(values), "TIFF"))[0, :, 0].tolist() == expected
 
 
+def test_twelve_bit_grey_reaches_white():
+    tags = {256: 4, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 6}
+    directory = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    samples = bytes.fromhex("000333808fff")
+    tiff = b"II*\0" + struct.pack("<I6sH", 14, samples, len(tags)) + directory + bytes(4)
+    assert pixels(tiff)[0, :, 0].tolist() == [0, 51, 128, 255]
+
+
 @pytest.mark.parametrize("file_format", ["GIF", "PNG", "WEBP", "TIFF"])
 def test_the_first_frame_is_used(file_format):
     red, blue = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")

@@ -1,5 +1,6 @@
 import http.client
 import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from featshard.extract.settings import MovedWeights
-from featshard.pipelines import caption, extract
+from featshard.pipelines import caption, extract, train_concepts
 from featshard.pipelines.uploads import Upload, open_uploads
 from featshard.service.limits import QUEUED_UPLOADS, UPLOAD_BYTES
 from featshard.store import FeatureStore
@@ -86,6 +87,20 @@ def test_uploads_that_wait_for_the_store_survive_a_restart(tmp_path):
         features = stored.store.get(stored.id, "global")
     with open_uploads(*arguments):
         np.testing.assert_equal(FeatureStore.open(root).get(stored.id, "global"), features)
+
+
+def test_an_upload_that_waited_for_train_concepts_gets_the_new_concepts(gallery, tmp_path):
+    root = shutil.copytree(gallery / "store", tmp_path / "store")
+    with open_writer(root), open_uploads(root, tmp_path / "uploads", MovedWeights(), "cpu", "auto") as uploads:
+        file = write_image(uploads.scratch / "received", 5)
+        (stored,) = uploads.add([Upload(file, content_digest(file.read_bytes()))], FeatureStore.open(root)).values()
+    extract(write_images(tmp_path / "more", 4), root, preset="compact", backbone="resnet18.a1_in1k")
+    rows = [f"{number}.png,a red dog,{'train' if number else 'val'}\n" for number in range(4)]
+    (tmp_path / "captions.csv").write_text("image,caption,split\n" + "".join(rows))
+    trained = train_concepts(root, tmp_path / "captions.csv").version
+    assert stored.id not in FeatureStore.open(root)
+    assert uploads.flush()
+    assert stored.id in FeatureStore.open(root).ids(trained)
 
 
 def test_what_is_refused_leaves_nothing(service, photos):
