@@ -38,8 +38,9 @@ lint: install
 	$(BIN)/mypy $(addprefix -p featshard.,$(PACKAGES))
 	$(BIN)/lint-imports
 
+# Two processes share the cores, so idle threads must sleep instead of spinning.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 drill: install
 	DRILL_KILLS=200 $(BIN)/pytest --capture=no tests/drill tests/pipelines/test_ray.py
