@@ -44,7 +44,10 @@ class DetectorRecipe(ABC):
     labels: list[str]
     attributes: list[str] | None = None
     takes_boxes: bool = False
-    always_float32: bool = False
+
+    def precision(self, runtime: "Runtime") -> str:
+        """What the shards record."""
+        return runtime.precision
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

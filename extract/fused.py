@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from featshard.extract import winograd
 from featshard.extract.runtime import Runtime
 
 DEFAULT_EPSILON = 1e-5
@@ -43,21 +44,29 @@ class FusedConv:
         groups: int = 1,
         relu: bool = True,
     ) -> None:
-        self._weight = weight.detach().to(runtime.device, runtime.dtype).contiguous(memory_format=torch.channels_last)
-        self._bias = bias.detach().to(runtime.device, runtime.dtype)
+        weight, self._bias = (each.detach().to(runtime.device, runtime.dtype) for each in (weight, bias))
         self._geometry = list(padding), list(stride), list(dilation), groups
         self._relu = relu
         self._onednn = runtime.has_onednn
+        self._winograd = None
+        is_plain = {*stride, *padding, *dilation, groups} == {1}
+        if self._onednn and runtime.dtype == torch.float32 and is_plain and winograd.pays(weight):
+            self._winograd = winograd.WinogradConv(weight, self._bias)
+        else:
+            self._weight = weight.contiguous(memory_format=torch.channels_last)
 
     def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         """May write its result over `skip`."""
         x = x.to(self._bias.dtype).contiguous(memory_format=torch.channels_last)
         if skip is not None:
             skip = skip.to(x.dtype).contiguous(memory_format=torch.channels_last)
-        if self._onednn:
+        if self._winograd:
+            result = self._winograd(x)
+        elif self._onednn:
             return self._with_onednn(x, skip)
-        padding, stride, dilation, groups = self._geometry
-        result = functional.conv2d(x, self._weight, self._bias, stride, padding, dilation, groups)
+        else:
+            padding, stride, dilation, groups = self._geometry
+            result = functional.conv2d(x, self._weight, self._bias, stride, padding, dilation, groups)
         if skip is not None:
             result += skip
         return torch.relu_(result) if self._relu else result

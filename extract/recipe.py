@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from featshard.extract.backbone_recipe import GRID_SIDE, BackboneRecipe, backbone_recipe
 from featshard.extract.concepts.recipe import ConceptRecipe
@@ -12,7 +13,11 @@ from featshard.extract.frcnn.recipe import REPOSITORY as FRCNN_REPOSITORY
 from featshard.extract.frcnn.recipe import frcnn_recipe
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
 from featshard.store.errors import ConflictError, FeatshardError
+from featshard.store.manifest import least_exact
 from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version, describe_differences, scored_ids
+
+if TYPE_CHECKING:
+    from featshard.extract.runtime import Runtime
 
 DETECTOR_GROUPS = frozenset({"regions", "concepts"})
 BACKBONE_GROUPS = frozenset({"grid", "global"})
@@ -33,8 +38,11 @@ class Recipe:
             return {*groups, *self.concepts.description.inputs} - {"concepts"}
         return set(groups)
 
-    def is_always_float32(self, group: str) -> bool:
-        return self.made_from([group]) <= DETECTOR_GROUPS and self.detector is not None and self.detector.always_float32
+    def precision(self, group: str, runtime: "Runtime") -> str:
+        return least_exact(
+            self.detector.precision(runtime) if self.detector and each in DETECTOR_GROUPS else runtime.precision
+            for each in self.made_from([group])
+        )
 
     def only(self, groups: Collection[str]) -> "Recipe":
         """Without the networks that these groups do not need."""

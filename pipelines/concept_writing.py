@@ -9,6 +9,7 @@ from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore, records
+from featshard.store.manifest import least_exact
 from featshard.store.shards import ShardWriter
 from featshard.store.snapshot import Snapshot
 from featshard.store.writer import StoreWriter, open_writer
@@ -45,11 +46,10 @@ def write_concepts_of(writer: StoreWriter, recipe: ConceptRecipe, positions: Seq
     snapshot, version, inputs = writer.snapshot(), recipe.version(), recipe.description.inputs
     store, detector, keys = FeatureStore(snapshot), ConceptDetector(recipe), snapshot.catalog.keys(version)
     positions = list({keys[position].tobytes(): position for position in positions}.values())
-    # Concepts are no more exact than the least exact features behind them.
     series = (snapshot.manifest.series.get(each.id) for each in inputs.values())
-    precisions = {shard.precision for each in series if each for shard in each.shards.values()}
+    precision = least_exact(shard.precision for each in series if each for shard in each.shards.values())
     for start in range(0, len(positions), SHARD_IMAGES):
-        shard = ShardWriter(writer.scratch, version, device="cpu", precision=min(precisions))
+        shard = ShardWriter(writer.scratch, version, device="cpu", precision=precision)
         for done, position in enumerate(positions[start : start + SHARD_IMAGES], start + 1):
             image = snapshot.catalog.entry(position)
             arrays = {group: store.get(image.id, each.id) for group, each in inputs.items()}

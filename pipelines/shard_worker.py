@@ -77,7 +77,7 @@ class ShardWorker:
 
     def _writer(self, group: str) -> ShardWriter:
         recipe, runtime = self._job.recipe, self._runtime
-        precision = "float32" if recipe.is_always_float32(group) else runtime.precision
+        precision = recipe.precision(group, runtime)
         return ShardWriter(self._job.scratch, recipe.versions[group], device=runtime.device.type, precision=precision)
 
     def _loaded(self) -> Extractor:

@@ -1,6 +1,6 @@
 """The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +41,11 @@ class Shard(msgspec.Struct, frozen=True):
     checksum: str
     device: str
     precision: str
+
+
+def least_exact(precisions: Iterable[str]) -> str:
+    """The precision of a record that is made from others."""
+    return min(set(precisions) - {"float32"}, default="float32")
 
 
 class Series(msgspec.Struct, frozen=True):

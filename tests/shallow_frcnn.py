@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from featshard.extract.frcnn import detector, layout, trunk
+from featshard.extract.frcnn.recipe import CHANNELS, FrcnnRecipe
 
 
 @contextmanager
@@ -15,7 +16,8 @@ def shallow_frcnn():
 
     def load(runtime, selection="nms", takes_boxes=False):
         weights = SimpleNamespace(here=lambda: None)
-        recipe = SimpleNamespace(weights=weights, size=(48, 80), selection=selection, takes_boxes=takes_boxes)
+        names = {"origin": "seeded", "channels": CHANNELS, "labels": []}
+        recipe = FrcnnRecipe(weights=weights, size=(48, 80), selection=selection, takes_boxes=takes_boxes, **names)
         with mock.patch.object(detector, "read_tensors", return_value=tensors):
             return detector.FasterRcnn(recipe, runtime)
 

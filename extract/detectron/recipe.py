@@ -40,6 +40,9 @@ class DetectronRecipe(DetectorRecipe):
             "selection": "given boxes" if self.takes_boxes else self.selection,
         }
 
+    def precision(self, runtime: "Runtime") -> str:
+        return "float32"
+
     def load(self, runtime: "Runtime") -> Detector:
         _require_detectron2()
         from featshard.extract.detectron.detector import DetectronDetector
@@ -64,7 +67,6 @@ def detectron_recipe(config_name: str, settings: ModelSettings) -> DetectronReci
         channels=channels,
         labels=_labels(config, weights.path.parent / OBJECTS_FILE),
         takes_boxes=settings.given_boxes,
-        always_float32=True,
         config=config,
         weights=weights,
         selection=settings.selection or "nms",

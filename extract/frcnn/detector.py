@@ -40,7 +40,7 @@ class FasterRcnn:
         boxes of all of them together."""
         maps = [self.trunk(image.pixels.to(self._runtime.device, non_blocking=True)) for image in inputs]
         proposals = [self._proposals(features, image) for features, image in zip(maps, inputs, strict=True)]
-        if self._runtime.saves_arithmetic and not self._recipe.takes_boxes:
+        if self._recipe.screens(self._runtime):
             candidates = [self._screened(*each) for each in zip(maps, proposals, inputs, strict=True)]
         else:
             candidates = [self.candidates(*each) for each in zip(self.head(maps, proposals), proposals, strict=True)]

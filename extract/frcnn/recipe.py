@@ -50,6 +50,13 @@ class FrcnnRecipe(DetectorRecipe):
             "selection": "given boxes" if self.takes_boxes else self.selection,
         }
 
+    def screens(self, runtime: "Runtime") -> bool:
+        return runtime.saves_arithmetic and not self.takes_boxes
+
+    def precision(self, runtime: "Runtime") -> str:
+        """Screened regions must not pass for those that --precision float32 gives."""
+        return "screened float32" if self.screens(runtime) and runtime.precision == "float32" else runtime.precision
+
     def load(self, runtime: "Runtime") -> Detector:
         from featshard.extract.frcnn.detector import FasterRcnn
 

@@ -11,6 +11,7 @@ from featshard.pipelines.given_boxes import GivenBoxes
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.diff import diff
 from featshard.store.errors import ConflictError
+from featshard.store.summary import summarise
 from featshard.store.vacuum import vacuum
 from tests.photos import QUICK, cosines, featshard, write_image
 
@@ -51,6 +52,15 @@ def test_odd_pictures_give_valid_regions(seeded_frcnn, photos, tmp_path):
         assert (corners[:, 1] > corners[:, 0]).all()
         # Some of a sliver's proposals round to beside its one column of cells, where pooling gives zeros.
         assert regions["features"].any(axis=1).mean() >= (0.5 if name == "sliver" else 1)
+
+
+def test_screened_regions_do_not_pass_for_float32(seeded_frcnn, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("featshard.extract.runtime._cpu_has_bfloat16", lambda: False)
+    options = {"detector_weights": seeded_frcnn, "detector_size": (64, 96), "features": ["regions"], "device": "cpu"}
+    extract(photos / "coffee.png", tmp_path, **options)
+    assert summarise(tmp_path).groups["regions"].records_by_precision == {"cpu screened float32": 1}
+    again = [extract(photos / "coffee.png", tmp_path, precision="float32", **options).extracted for _ in range(2)]
+    assert again == [1, 0]
 
 
 def test_given_boxes(seeded_frcnn, photos, tmp_path):

@@ -1,0 +1,51 @@
+"""Winograd's F(4×4, 3×3): a 3×3 convolution from a quarter of the multiplications.
+
+Each 6×6 tile of the input, and the kernel, are taken as polynomials and evaluated at 36 points. Their products
+there are 36 matrix products, from which the tile's 4×4 outputs follow. Rounding errors are about three times a
+direct convolution's, which only float32 can afford.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+KERNEL, OUTPUTS, INPUTS = 3, 4, 6  # along one side
+POINTS = INPUTS**2
+FEWEST_CHANNELS = 128  # with fewer, the transforms cost all that is saved
+FINITE_POINTS = (1.0, -1.0, 2.0, -0.5, 0.0)  # these round better than the usual ±2
+
+
+def pays(weight: Tensor) -> bool:
+    return weight.shape[2:] == (KERNEL, KERNEL) and min(weight.shape[:2]) >= FEWEST_CHANNELS
+
+
+class WinogradConv:
+    """With a stride and a padding of 1, channels last."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self._of_inputs, self._to_outputs = (
+            each.T.float().contiguous() for each in (_evaluation(INPUTS).inverse(), _evaluation(OUTPUTS))
+        )
+        kernels = weight.permute(2, 3, 1, 0).reshape(KERNEL**2, -1)
+        # Not packed for oneDNN, which packs them anew, very slowly, whenever the number of tiles changes.
+        self._weights = (_evaluation(KERNEL).float() @ kernels).view(POINTS, -1, len(weight))
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        images, channels, height, width = x.shape
+        padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + -width % OUTPUTS, 1, 1 + -height % OUTPUTS))
+        tiles = padded.unfold(1, INPUTS, OUTPUTS).unfold(2, INPUTS, OUTPUTS).movedim(3, -1)
+        rows, columns, count = *tiles.shape[1:3], tiles.shape[:3].numel()
+        values = self._of_inputs.expand(count, -1, -1).bmm(tiles.reshape(count, POINTS, channels))
+        products = values.transpose(0, 1).bmm(self._weights)
+        products[0] += self._bias  # the point (1, 1) adds equally to every output
+        outputs = self._to_outputs.expand(count, -1, -1).bmm(products.transpose(0, 1))
+        joined = outputs.view(images, rows, columns, OUTPUTS, OUTPUTS, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return joined[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
+def _evaluation(coefficients: int) -> Tensor:
+    """Of a polynomial in two variables, at every pair of the finite points and infinity."""
+    powers = torch.tensor(FINITE_POINTS, dtype=torch.float64)[:, None] ** torch.arange(coefficients)
+    along_a_side = torch.cat([powers, torch.eye(coefficients)[-1:]])
+    return torch.kron(along_a_side, along_a_side)
