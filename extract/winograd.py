@@ -12,6 +12,7 @@ from torch.nn import functional
 KERNEL, OUTPUTS, INPUTS = 3, 4, 6  # along one side
 POINTS = INPUTS**2
 FEWEST_CHANNELS = 128  # with fewer, the transforms cost all that is saved
+KEPT_FROM_CHANNELS = 512  # evaluated kernels take four times the memory, and smaller ones a millisecond to make
 FINITE_POINTS = (1.0, -1.0, 2.0, -0.5, 0.0)  # these round better than the usual ±2
 
 
@@ -26,10 +27,9 @@ class WinogradConv:
         self._of_inputs, self._to_outputs = (
             each.T.float().contiguous() for each in (_evaluation(INPUTS).inverse(), _evaluation(OUTPUTS))
         )
-        kernels = weight.permute(2, 3, 1, 0).reshape(KERNEL**2, -1)
-        # Not packed for oneDNN, which packs them anew, very slowly, whenever the number of tiles changes.
-        self._weights = (_evaluation(KERNEL).float() @ kernels).view(POINTS, -1, len(weight))
-        self._bias = bias
+        self._of_kernels, self._bias = _evaluation(KERNEL).float(), bias
+        kernels = weight.permute(2, 3, 1, 0).flatten(0, 1).contiguous()
+        self._weights = self._at_points(kernels) if len(weight) >= KEPT_FROM_CHANNELS else kernels
 
     def __call__(self, x: Tensor) -> Tensor:
         images, channels, height, width = x.shape
@@ -37,11 +37,16 @@ class WinogradConv:
         tiles = padded.unfold(1, INPUTS, OUTPUTS).unfold(2, INPUTS, OUTPUTS).movedim(3, -1)
         rows, columns, count = *tiles.shape[1:3], tiles.shape[:3].numel()
         values = self._of_inputs.expand(count, -1, -1).bmm(tiles.reshape(count, POINTS, channels))
-        products = values.transpose(0, 1).bmm(self._weights)
+        weights = self._weights if len(self._weights) == POINTS else self._at_points(self._weights)
+        # Not by oneDNN, which packs the weights anew, very slowly, whenever the number of tiles changes.
+        products = values.transpose(0, 1).bmm(weights)
         products[0] += self._bias  # the point (1, 1) adds equally to every output
         outputs = self._to_outputs.expand(count, -1, -1).bmm(products.transpose(0, 1))
         joined = outputs.view(images, rows, columns, OUTPUTS, OUTPUTS, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return joined[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+    def _at_points(self, kernels: Tensor) -> Tensor:
+        return (self._of_kernels @ kernels.flatten(1)).unflatten(1, kernels.shape[1:])
 
 
 def _evaluation(coefficients: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from featshard.captioner.allocator import release_freed_memory
 from featshard.extract.detection import Photo
 from featshard.extract.extractor import Extractor, Prepared
 from featshard.extract.images import ImageError, decoded, read_image_file
@@ -82,7 +83,9 @@ class ShardWorker:
 
     def _loaded(self) -> Extractor:
         with self._loading, memory_checked():
-            self._extractor = self._extractor or Extractor(self._job.recipe, self._runtime)
+            if self._extractor is None:
+                self._extractor = Extractor(self._job.recipe, self._runtime)
+                release_freed_memory()
             return self._extractor
 
     def _decode(self, task: Task[WorkItem], position: int) -> _Decoded:
