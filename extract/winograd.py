@@ -46,7 +46,7 @@ class WinogradConv:
         return joined[:, :height, :width].contiguous().permute(0, 3, 1, 2)
 
     def _at_points(self, kernels: Tensor) -> Tensor:
-        return (self._of_kernels @ kernels.flatten(1)).unflatten(1, kernels.shape[1:])
+        return (self._of_kernels @ kernels.flatten(1)).view(POINTS, *kernels.shape[1:])
 
 
 def _evaluation(coefficients: int) -> Tensor:
