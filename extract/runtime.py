@@ -21,7 +21,8 @@ MOST_STREAMS = 8
 class Runtime:
     device: torch.device
     dtype: torch.dtype  # of the heavy stages; box decoding, NMS and softmax are always float32
-    may_approximate: bool = False
+    saves_arithmetic: bool = False
+    """Whether to skip work that almost surely changes nothing. A GPU gains more from large batches."""
 
     @classmethod
     def choose(cls, device: Device, precision: Precision) -> "Runtime":
@@ -30,7 +31,7 @@ class Runtime:
             raise FeatshardError("--device cuda: PyTorch sees no GPU here. Use --device cpu or auto.")
         fastest = torch.float16 if has_gpu else torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
         chosen = torch.device("cuda" if has_gpu else "cpu")
-        return cls(chosen, fastest, may_approximate=True) if precision == "auto" else cls(chosen, torch.float32)
+        return cls(chosen, fastest, saves_arithmetic=not has_gpu) if precision == "auto" else cls(chosen, torch.float32)
 
     @property
     def precision(self) -> str:
@@ -43,11 +44,6 @@ class Runtime:
     @property
     def has_onednn(self) -> bool:
         return self.device.type == "cpu" and _cpu_has_onednn()
-
-    @property
-    def saves_arithmetic(self) -> bool:
-        """Whether to skip work that almost surely changes nothing. A GPU gains more from large batches."""
-        return self.may_approximate and not self.on_gpu
 
     def streams(self, cores: int, batches: int) -> int:
         """How many batches to work on at once. Cores are faster with a batch each than sharing every layer."""
