@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DETECTRON_ENV ?= .venv-detectron2
 BIN := $(VENV)/bin
-PACKAGES := store extract captioner pipelines service cli
+PACKAGES := store compute extract captioner pipelines service cli
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
 SOURCE_FOLDERS := $(shell find $(PACKAGES) -type d -not -name __pycache__)
 EDITABLE := --config-settings editable_mode=strict -e
@@ -24,7 +24,7 @@ $(VENV)/.linked: $(VENV)/.dependencies $(SOURCE_FOLDERS)
 
 demo/photos: | install
 	mkdir -p demo
-	$(BIN)/python -c 'import pathlib, tests.photos as t; t.sample_photos(pathlib.Path("$@"))'
+	$(BIN)/python -c 'import pathlib, tests.support.photos as t; t.sample_photos(pathlib.Path("$@"))'
 
 demo: demo/photos
 	$(BIN)/featshard extract demo/photos -o demo/photos.store --preset compact

@@ -35,9 +35,10 @@ from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
 from featshard.cli.figure_table import print_figures
 from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.pipelines import caption, run_setup
-from featshard.pipelines.run_features import RunFeatures
-from featshard.pipelines.training_worker import captioner_runtime
+from featshard.pipelines import caption
+from featshard.pipelines.training import run_setup
+from featshard.pipelines.training.run_features import RunFeatures
+from featshard.pipelines.training.worker import captioner_runtime
 from featshard.store import FeatureStore
 
 IMAGES, PER_IMAGE, WORDS, DECODING_BATCH = 16, 5, 16, 50

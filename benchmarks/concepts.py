@@ -11,7 +11,7 @@ from featshard.captioner.data import load_dataset
 from featshard.cli.figure_table import print_figures
 from featshard.extract.concepts.quality import measure_quality
 from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.pipelines.concept_training import word_scores, words_present
+from featshard.pipelines.concepts.training import word_scores, words_present
 from featshard.store import FeatureStore
 from featshard.store.snapshot import Snapshot
 

@@ -15,10 +15,10 @@ from torchvision.transforms import functional
 from transformers import DetrForObjectDetection
 
 from benchmarks.timing import machine, timed_in_new_process
-from featshard.extract.backbone_recipe import backbone_recipe
+from featshard.extract.backbones.resnet import backbone_recipe
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
-from featshard.store.diff import compare_regions
+from featshard.store.upkeep.diff import compare_regions
 
 BACKBONE, DETECTOR = "resnet50.a1_in1k", "facebook/detr-resnet-50"
 

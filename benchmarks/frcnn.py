@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.timing import machine, timed_in_new_process
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
-from featshard.store.diff import compare_regions
+from featshard.store.upkeep.diff import compare_regions
 
 
 @torch.inference_mode()

@@ -14,12 +14,12 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional
 
-from featshard.extract.frcnn.head import BoxHead, Quarters
-from featshard.extract.frcnn.layout import BOX_STAGE
-from featshard.extract.frcnn.preprocessing import input_size
-from featshard.extract.frcnn.screening import screen
-from featshard.extract.runtime import Runtime
-from featshard.extract.selection import Candidates, Frame, choose
+from featshard.compute.runtime import Runtime
+from featshard.extract.detectors.frcnn.head import BoxHead, Quarters
+from featshard.extract.detectors.frcnn.layout import BOX_STAGE
+from featshard.extract.detectors.frcnn.preprocessing import input_size
+from featshard.extract.detectors.frcnn.screening import screen
+from featshard.extract.detectors.selection import Candidates, Frame, choose
 
 
 def as_box_stage(stage: torch.nn.Module) -> dict[str, torch.Tensor]:

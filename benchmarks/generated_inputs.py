@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from featshard.store import FeatureStore, records
-from featshard.store.catalog import ImageEntry, content_digest
-from featshard.store.manifest import Source
-from featshard.store.shards import ShardWriter
-from featshard.store.versions import VARIABLE, Field, Version
+from featshard.store import FeatureStore
+from featshard.store.layout import records
+from featshard.store.layout.catalog import ImageEntry, content_digest
+from featshard.store.layout.manifest import Source
+from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import VARIABLE, Field, Version
 from featshard.store.writer import open_writer
 
 VOCABULARY = 2536  # Flickr8k's

@@ -26,24 +26,25 @@ from benchmarks.plain_pytorch import UpDown, extract_plainly
 from benchmarks.timing import machine, timed
 from featshard.captioner.config import default_schedule, model_config
 from featshard.captioner.data import load_dataset
-from featshard.captioner.decoding import Decoder, ModelStepper
+from featshard.captioner.decoding.search import END, PAD, beam_search, sample
+from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.run_folder import Run
-from featshard.captioner.search import END, PAD, beam_search, sample
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import losses
 from featshard.captioner.training.optimizers import make_optimizer, update
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
 from featshard.cli.figure_table import print_figures
-from featshard.extract.runtime import Runtime
-from featshard.pipelines import extract, run_setup
-from featshard.pipelines.run_features import RunFeatures
-from featshard.pipelines.training_worker import captioner_runtime
+from featshard.compute.runtime import Runtime
+from featshard.pipelines import extract
+from featshard.pipelines.training import run_setup
+from featshard.pipelines.training.run_features import RunFeatures
+from featshard.pipelines.training.worker import captioner_runtime
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.diff import diff
-from tests.seeded import save_seeded_timm
+from featshard.store.upkeep.diff import diff
+from tests.support.seeded import save_seeded_timm
 
 HEADER = ["", "featshard", "Plain", "Ratio", "Against the CPU", "Default", "float32"]
 PHOTOGRAPHS, STEPS, COMPARED = 1000, 50, 100  # at scale 1

@@ -23,8 +23,8 @@ from PIL import Image
 from benchmarks import generated_stores
 from benchmarks.timing import duration, machine, measured_command, timed
 from featshard.cli.figure_table import print_figures
-from tests.photos import COMMAND
-from tests.serving import TOKENS, UPLOAD, serving
+from tests.support.photos import COMMAND
+from tests.support.serving import TOKENS, UPLOAD, serving
 
 LARGE, THUMBNAILS, PHOTOS, RESULTS, WORDS = 2000, 100, 12, 40_000, 10_000
 PROGRAM = """

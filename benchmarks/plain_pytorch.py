@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, to_tensor
 
-from featshard.captioner.search import END, PAD, START
+from featshard.captioner.decoding.search import END, PAD, START
 
 State = list[Tensor]
 

@@ -19,8 +19,8 @@ from benchmarks.timing import duration, machine, measured_command, timed, timed_
 from featshard.cli.figure_table import print_figures
 from featshard.store import FeatureStore
 from featshard.store.writer import open_writer
-from tests.photos import COMMAND, write_image
-from tests.serving import serving
+from tests.support.photos import COMMAND, write_image
+from tests.support.serving import serving
 
 WIDTHS = {12_000: 2048, 123_000: 16, 1_200_000: 4}
 Figures = Iterator[tuple[str, str]]

@@ -27,8 +27,8 @@ import urllib3
 from benchmarks.timing import duration, machine, timed
 from featshard.cli.figure_table import print_figures
 from featshard.store import FeatureStore
-from tests.photos import COMMAND
-from tests.serving import READ, serving
+from tests.support.photos import COMMAND
+from tests.support.serving import READ, serving
 
 BATCH = 64
 NGINX = """daemon off; master_process off; pid pid; error_log stderr; events {{}}

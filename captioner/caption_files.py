@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from featshard.store import image_names
+from featshard.store import names as image_names
 from featshard.store.errors import FeatshardError
 
 SUFFIXES = (".jsonl", ".csv", ".json")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from featshard.captioner.config import CONCEPTS_USED, Inputs
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 LEAST_CONCEPT_SCORE = 0.05  # a detector of 80 classes has nothing to say about most of them
 

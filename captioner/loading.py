@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from featshard.store import FeatureStore, NotFoundError
-from featshard.store.opening import Location
+from featshard.store.backends.opening import Location
 from featshard.store.reader import ImageName
 
 Item = dict[str, Any]

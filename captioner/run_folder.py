@@ -10,7 +10,7 @@ import msgspec
 from featshard.captioner.config import Inputs, ModelConfig, Schedule
 from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.store.errors import FeatshardError
-from featshard.store.versions import Version
+from featshard.store.layout.versions import Version
 
 T = TypeVar("T")
 FORMAT = 1

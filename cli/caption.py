@@ -43,7 +43,7 @@ def command(run: Path, source: str, partners: tuple[Path, ...], as_json: bool, *
     search = SearchSettings(**{name: options.pop(name) for name in SearchSettings.__struct_fields__})
     from featshard.pipelines import caption
     from featshard.store import FeatureStore
-    from featshard.store.opening import is_url
+    from featshard.store.backends.opening import is_url
 
     cache = {name: options.pop(name) for name in ("cache", "cache_gigabytes")}
     images = FeatureStore.open(source, **cache) if is_url(source) else source

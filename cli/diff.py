@@ -13,7 +13,7 @@ def command(first: str, second: str, as_json: bool) -> None:
     """Compare two stores by group: cosine, box agreement, missing images and recipes."""
     from featshard.cli.terminal import print_json, say, say_list, terminal_reporter
     from featshard.store import FeatureStore
-    from featshard.store.diff import diff
+    from featshard.store.upkeep.diff import diff
 
     with terminal_reporter() as reporter:
         report = diff(FeatureStore.open(first), FeatureStore.open(second), partial(reporter.progress, "Comparing"))

@@ -10,8 +10,8 @@ def command(store: str, as_json: bool) -> None:
     """Describe a store: its images, groups, recipes and failed inputs."""
     from featshard.cli.terminal import failure_lines, print_json, say, say_list
     from featshard.pipelines.reporting import format_bytes
-    from featshard.store.summary import summarise
-    from featshard.store.versions import recipe_settings
+    from featshard.store.layout.versions import recipe_settings
+    from featshard.store.upkeep.summary import summarise
 
     summary = summarise(store)
     if as_json:

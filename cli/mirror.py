@@ -15,7 +15,7 @@ def command(url: str, store: Path, verify: bool, as_json: bool) -> None:
     """Copy a served store, fetching only the shards that are missing. The token is FEATSHARD_TOKEN."""
     from featshard.cli.terminal import print_json, say, terminal_reporter
     from featshard.pipelines.reporting import format_bytes
-    from featshard.store.mirror import mirror
+    from featshard.store.upkeep.mirror import mirror
 
     with terminal_reporter() as reporter:
         report = mirror(url, store, verify=verify, on_progress=partial(reporter.progress, "Fetching bytes"))

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import click
 
-from featshard.extract.settings import DEVICES, PRECISIONS
+from featshard.compute.resources import DEVICES, PRECISIONS
 from featshard.store.formats import FORMATS
 
 Command = TypeVar("Command", bound=Callable[..., object])

@@ -13,7 +13,7 @@ def command(store: Path, drop_versions: tuple[str, ...], as_json: bool) -> None:
     """Merge small shards and drop superseded records. Safe beside readers."""
     from featshard.cli.terminal import print_json, say
     from featshard.pipelines.reporting import format_bytes
-    from featshard.store.vacuum import vacuum
+    from featshard.store.upkeep.vacuum import vacuum
 
     report = vacuum(store, drop_versions=drop_versions)
     if as_json:

@@ -13,7 +13,7 @@ def command(store: Path, as_json: bool) -> None:
     """Check every byte of a store, and name the images that damage affects."""
     from featshard.cli.terminal import print_json, say, say_damage, terminal_reporter
     from featshard.pipelines.reporting import format_bytes
-    from featshard.store.verify import verify
+    from featshard.store.upkeep.verify import verify
 
     with terminal_reporter() as reporter:
         report = verify(store, partial(reporter.progress, "Checking bytes"))

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from featshard.extract.backbone import load_backbone
+from featshard.compute.runtime import Runtime
+from featshard.extract.backbones.timm_loading import load_backbone
 from featshard.extract.concepts.detector import ConceptDetector
-from featshard.extract.detection import Photo
+from featshard.extract.detectors.detection import Photo
 from featshard.extract.recipe import BACKBONE_GROUPS, CONCEPTS_KEPT, DETECTOR_GROUPS, Recipe
-from featshard.extract.runtime import Runtime
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 
 class Prepared(NamedTuple):

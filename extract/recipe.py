@@ -4,20 +4,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from featshard.extract.backbone_recipe import GRID_SIDE, BackboneRecipe, backbone_recipe
+from featshard.extract.backbones.resnet import GRID_SIDE, BackboneRecipe, backbone_recipe
 from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.extract.detection import DetectorRecipe
-from featshard.extract.detectron.recipe import detectron_recipe
-from featshard.extract.detr_recipe import detr_recipe
-from featshard.extract.frcnn.recipe import REPOSITORY as FRCNN_REPOSITORY
-from featshard.extract.frcnn.recipe import frcnn_recipe
+from featshard.extract.detectors.detection import DetectorRecipe
+from featshard.extract.detectors.detectron.spec import detectron_recipe
+from featshard.extract.detectors.detr.spec import detr_recipe
+from featshard.extract.detectors.frcnn.spec import REPOSITORY as FRCNN_REPOSITORY
+from featshard.extract.detectors.frcnn.spec import frcnn_recipe
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
 from featshard.store.errors import ConflictError, FeatshardError
-from featshard.store.manifest import least_exact
-from featshard.store.versions import UNLABELLED, VARIABLE, Field, Version, describe_differences, scored_ids
+from featshard.store.layout.manifest import least_exact
+from featshard.store.layout.versions import UNLABELLED, VARIABLE, Field, Version, describe_differences, scored_ids
 
 if TYPE_CHECKING:
-    from featshard.extract.runtime import Runtime
+    from featshard.compute.runtime import Runtime
 
 DETECTOR_GROUPS = frozenset({"regions", "concepts"})
 BACKBONE_GROUPS = frozenset({"grid", "global"})

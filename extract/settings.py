@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "float32"]
 Selection = Literal["nms", "caffe", "caffe-adaptive"]
 GROUPS = ("regions", "grid", "global", "concepts")
-DEVICES, PRECISIONS, SELECTIONS = get_args(Device), get_args(Precision), get_args(Selection)
+SELECTIONS = get_args(Selection)
 
 
 class Preset(NamedTuple):

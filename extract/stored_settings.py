@@ -10,7 +10,7 @@ from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.recipe import BACKBONE_GROUPS, DETECTOR_GROUPS, Recipe, make_recipe
 from featshard.extract.settings import ModelSettings, MovedWeights
 from featshard.store.errors import ConflictError, FeatshardError
-from featshard.store.versions import Version, describe_differences
+from featshard.store.layout.versions import Version, describe_differences
 
 
 def why_not_extractable(version: Version) -> str | None:

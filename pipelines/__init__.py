@@ -4,28 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from featshard.pipelines.captioning import caption as caption
-    from featshard.pipelines.concept_training import train_concepts as train_concepts
-    from featshard.pipelines.concept_writing import borrow_concepts as borrow_concepts
-    from featshard.pipelines.exporting import export_features as export_features
-    from featshard.pipelines.extraction import extract as extract
-    from featshard.pipelines.importing import import_features as import_features
-    from featshard.pipelines.pictures import show as show
-    from featshard.pipelines.repairing import repair as repair
+    from featshard.pipelines.captioning.job import caption as caption
+    from featshard.pipelines.concepts.training import train_concepts as train_concepts
+    from featshard.pipelines.concepts.writing import borrow_concepts as borrow_concepts
+    from featshard.pipelines.exchange.exporting import export_features as export_features
+    from featshard.pipelines.exchange.importing import import_features as import_features
+    from featshard.pipelines.extraction.job import extract as extract
+    from featshard.pipelines.extraction.repairing import repair as repair
     from featshard.pipelines.reporting import Reporter as Reporter
-    from featshard.pipelines.training import train as train
+    from featshard.pipelines.training.job import train as train
+    from featshard.pipelines.viewing.show import show as show
 
 _MODULES = {
     "Reporter": "reporting",
-    "borrow_concepts": "concept_writing",
-    "caption": "captioning",
-    "export_features": "exporting",
-    "extract": "extraction",
-    "import_features": "importing",
-    "repair": "repairing",
-    "show": "pictures",
-    "train": "training",
-    "train_concepts": "concept_training",
+    "borrow_concepts": "concepts.writing",
+    "caption": "captioning.job",
+    "export_features": "exchange.exporting",
+    "extract": "extraction.job",
+    "import_features": "exchange.importing",
+    "repair": "extraction.repairing",
+    "show": "viewing.show",
+    "train": "training.job",
+    "train_concepts": "concepts.training",
 }
 __all__ = list(_MODULES)
 

@@ -6,7 +6,7 @@ from typing import Any
 import safetensors.numpy
 from fastapi.responses import StreamingResponse
 
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 BINARY = "application/octet-stream"
 BINARY_CONTENT = {BINARY: {"schema": {"type": "string", "format": "binary"}}}

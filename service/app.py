@@ -12,16 +12,16 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
-from featshard.pipelines.uploads import Uploads
+from featshard.pipelines.extraction.uploads import Uploads
 from featshard.service import limits
-from featshard.service.feature_routes import feature_routes
 from featshard.service.guard import Guard
 from featshard.service.live_store import LiveStore
 from featshard.service.metrics import Metrics
-from featshard.service.page_routes import page_routes
-from featshard.service.storage_routes import storage_routes
+from featshard.service.routes.features import feature_routes
+from featshard.service.routes.page import page_routes
+from featshard.service.routes.storage import storage_routes
+from featshard.service.routes.uploads import UploadQueue, upload_routes
 from featshard.service.tokens import Tokens
-from featshard.service.upload_routes import UploadQueue, upload_routes
 from featshard.service.views import Captions
 from featshard.store import AmbiguousNameError, DamagedStoreError, FeatshardError, NotFoundError
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fastapi import HTTPException
 
-from featshard.store.protocol import MOST_BYTES, MOST_IMAGES
+from featshard.store.backends.protocol import MOST_BYTES, MOST_IMAGES
 
 UPLOAD_BYTES = 100 << 20
 BODY_BYTES = 4 << 20  # of any other request

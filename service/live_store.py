@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from featshard.store import FeatureStore
-from featshard.store.manifest import MANIFEST, copies
+from featshard.store.layout.manifest import MANIFEST, copies
 from featshard.store.snapshot import Snapshot, on_latest
 
 T = TypeVar("T")

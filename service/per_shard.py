@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store import DamagedStoreError
-from featshard.store.manifest import Shard, shard_file
+from featshard.store.layout.manifest import Shard, shard_file
 from featshard.store.snapshot import Snapshot
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from featshard.service.live_store import files_of
 from featshard.service.per_shard import Index, PerShard
 from featshard.store import FeatureStore
-from featshard.store.catalog import Catalog
-from featshard.store.shard_reading import peek_fields
+from featshard.store.layout.catalog import Catalog
+from featshard.store.layout.shard_reading import peek_fields
+from featshard.store.layout.versions import UNLABELLED
 from featshard.store.snapshot import Snapshot
-from featshard.store.versions import UNLABELLED
 
 Kind = Literal["name", "object", "attribute", "concept"]
 LEAST_SCORE = 0.1

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 
 import uvicorn
 
-from featshard.extract.settings import Device, Precision
+from featshard.compute.resources import Device, Precision
+from featshard.pipelines.extraction.uploads import open_uploads
 from featshard.pipelines.paths import PathLike, moved_weights, user_path
-from featshard.pipelines.uploads import open_uploads
 from featshard.service.app import create_app
 from featshard.service.live_store import LiveStore
 from featshard.service.tokens import Tokens
@@ -47,7 +47,7 @@ def serve(
     with ExitStack() as stack:
         listener, captions, accepting = stack.enter_context(_listen(host, port)), None, None
         if run is not None:
-            from featshard.pipelines.live_captions import LiveCaptions
+            from featshard.pipelines.captioning.live import LiveCaptions
 
             captions = Captions(LiveCaptions(user_path(run), live.now(), device, precision))
         if uploads is not None:

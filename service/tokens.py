@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from featshard.store import FeatshardError
-from featshard.store.protocol import TOKEN_VARIABLE
+from featshard.store.backends.protocol import TOKEN_VARIABLE
 
 UPLOAD_TOKEN_VARIABLE = "FEATSHARD_UPLOAD_TOKEN"
 

@@ -9,13 +9,13 @@ from anyio import CapacityLimiter
 from anyio.to_thread import run_sync
 from fastapi import HTTPException
 
-from featshard.pipelines.descriptions import describe
-from featshard.pipelines.originals import original_photo
+from featshard.pipelines.viewing.findings import describe
+from featshard.pipelines.viewing.photo_files import original_photo
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.formats.rows import extent
 
 if TYPE_CHECKING:
-    from featshard.pipelines.live_captions import LiveCaptions
+    from featshard.pipelines.captioning.live import LiveCaptions
 
 
 def image_view(store: FeatureStore, image: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Errors meant for users. The command prints them without a traceback."""
 
+from collections.abc import Collection
+
 
 class FeatshardError(Exception):
     """Something the user can put right; the message says what and how."""
@@ -30,3 +32,8 @@ class ServiceError(FeatshardError):
 
 class ConflictError(FeatshardError):
     """Going on would mix recipes or replace another image's features."""
+
+
+def check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise FeatshardError(f"{option} is {value!r}; choose from {', '.join(choices)}.")

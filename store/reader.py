@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store.catalog import Catalog
+from featshard.store.backends.opening import Location, open_snapshot
 from featshard.store.errors import DamagedStoreError, NotFoundError
-from featshard.store.opening import Location, open_snapshot
-from featshard.store.records import Arrays, Batch
+from featshard.store.layout.catalog import Catalog
+from featshard.store.layout.records import Arrays, Batch
+from featshard.store.layout.versions import Version
 from featshard.store.snapshot import BaseSnapshot, Failure, on_latest
-from featshard.store.versions import Version
 
 T = TypeVar("T")
 ImageName = str | int

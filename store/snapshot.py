@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store.catalog import Catalog
 from featshard.store.errors import DamagedStoreError
-from featshard.store.locations import Locations
-from featshard.store.logs import read_log, read_part
-from featshard.store.manifest import Log, Manifest, Part, read_manifest, shard_file
-from featshard.store.records import Batch, Record
-from featshard.store.shard_reading import check_size, read_into, read_record
-from featshard.store.versions import Version
+from featshard.store.layout.catalog import Catalog
+from featshard.store.layout.locations import Locations
+from featshard.store.layout.logs import read_log, read_part
+from featshard.store.layout.manifest import Log, Manifest, Part, read_manifest, shard_file
+from featshard.store.layout.records import Batch, Record
+from featshard.store.layout.shard_reading import check_size, read_into, read_record
+from featshard.store.layout.versions import Version
 
 T = TypeVar("T")
 S = TypeVar("S", bound="BaseSnapshot")

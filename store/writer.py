@@ -12,12 +12,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from featshard.store.catalog import IMAGE, Catalog, ImageEntry, encode_ids, image_row
 from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.files import replace_durably
-from featshard.store.locks import exclusively
-from featshard.store.logs import LogWriter
-from featshard.store.manifest import (
+from featshard.store.layout.catalog import IMAGE, Catalog, ImageEntry, encode_ids, image_row
+from featshard.store.layout.logs import LogWriter
+from featshard.store.layout.manifest import (
     MANIFEST,
     SPARE,
     Manifest,
@@ -29,9 +28,10 @@ from featshard.store.manifest import (
     shard_file,
     write_manifest,
 )
-from featshard.store.shards import SealedShard
+from featshard.store.layout.shards import SealedShard
+from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.locks import exclusively
 from featshard.store.snapshot import Failure, Snapshot
-from featshard.store.versions import Version, describe_differences
 
 LOCK = "writer.lock"
 SCRATCH = "scratch"

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.photos import sample_photos
-from tests.shared_data import SHARED, shared
+from tests.support.photos import sample_photos
+from tests.support.shared_data import SHARED, shared
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("seeded")
@@ -43,7 +43,7 @@ def seeded_frcnn(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seeded_resnet152(tmp_path_factory):
-    from tests.seeded import save_seeded_timm
+    from tests.support.seeded import save_seeded_timm
 
     path = save_seeded_timm("resnet152.tv_in1k", tmp_path_factory.mktemp("resnet152") / "resnet152.safetensors")
     yield path

@@ -18,19 +18,20 @@ from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
+from featshard.compute.runtime import Runtime
 from featshard.extract.concepts import training
-from featshard.extract.detection import Photo
+from featshard.extract.detectors.detection import Photo
 from featshard.extract.extractor import Extractor
 from featshard.extract.recipe import make_recipe
-from featshard.extract.runtime import Runtime
 from featshard.extract.settings import SELECTIONS, ModelSettings
-from featshard.pipelines import caption_worker, run_setup
-from featshard.pipelines.attention import explain
-from featshard.pipelines.run_features import RunFeatures
+from featshard.pipelines.captioning import worker as caption_worker
+from featshard.pipelines.captioning.attention import explain
+from featshard.pipelines.training import run_setup
+from featshard.pipelines.training.run_features import RunFeatures
 from featshard.store import FeatureStore
-from tests.pretend_gpu import CUDA, MisplacedError, on_gpu, pretend_gpu
-from tests.scenes import SCHEDULE, quick_config, write_captions, write_store
-from tests.shallow_frcnn import shallow_frcnn
+from tests.support.pretend_gpu import CUDA, MisplacedError, on_gpu, pretend_gpu
+from tests.support.scenes import SCHEDULE, quick_config, write_captions, write_store
+from tests.support.shallow_frcnn import shallow_frcnn
 
 # Most processors are very slow at float16 convolutions, and placement does not depend on the precision.
 GPU = Runtime(CUDA, torch.float32)
@@ -77,7 +78,7 @@ def test_what_cuda_allows_passes():
 
 @pytest.fixture
 def small_squares(monkeypatch):
-    monkeypatch.setattr("featshard.extract.detection.SQUARE_SIDE", 64)
+    monkeypatch.setattr("featshard.extract.detectors.detection.SQUARE_SIDE", 64)
 
 
 def extracted(settings):

@@ -15,21 +15,22 @@ from PIL import ExifTags, Image
 
 from featshard.captioner.training import trainer
 from featshard.cli.main import main
-from featshard.extract.detection import Photo
+from featshard.compute.runtime import Runtime
+from featshard.extract.detectors.detection import Photo
+from featshard.extract.detectors.selection import Candidates, Frame, choose
 from featshard.extract.extractor import Extractor
-from featshard.extract.runtime import Runtime
-from featshard.extract.selection import Candidates, Frame, choose
 from featshard.extract.settings import SELECTIONS
 from featshard.extract.weights import file_sha256
 from featshard.pipelines import Reporter, extract, train
-from featshard.store import FeatshardError, FeatureStore, records
-from featshard.store.shard_reading import read_record
-from featshard.store.shards import ShardWriter
-from featshard.store.versions import Field, Version
-from tests.photos import write_image, write_images
-from tests.scenes import SCHEDULE, quick_config, subject, write_captions, write_store
-from tests.seeded import save_seeded_timm
-from tests.shallow_frcnn import shallow_frcnn
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.layout import records
+from featshard.store.layout.shard_reading import read_record
+from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import Field, Version
+from tests.support.photos import write_image, write_images
+from tests.support.scenes import SCHEDULE, quick_config, subject, write_captions, write_store
+from tests.support.seeded import save_seeded_timm
+from tests.support.shallow_frcnn import shallow_frcnn
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def test_without_ray_a_failing_model_ends_the_job_and_a_sound_one_finishes_it(tm
 def test_a_shard_grows_past_the_map_of_its_first_transaction(tmp_path):
     version = Version("global", {}, (Field("features", "float16", (1 << 19,)),))
     shard = ShardWriter(tmp_path, version, device="cpu", precision="float32")
-    with mock.patch("featshard.store.shards.COMMIT_BYTES", 1):
+    with mock.patch("featshard.store.layout.shards.COMMIT_BYTES", 1):
         for number in range(80):  # a megabyte each; the first map has 68
             features = np.full(1 << 19, number, np.float16)
             shard.add(records.encode(b"%016d" % number, version.fields, {"features": features}))

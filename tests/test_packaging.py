@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 from featshard.store import FeatureStore
-from tests.photos import QUICK_OPTIONS
+from tests.support.photos import QUICK_OPTIONS
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = [marker.parent.name for marker in ROOT.glob("*/py.typed")]

@@ -9,8 +9,8 @@ from featshard.captioner.data.json_formats import read_json
 from featshard.captioner.data.records import FormatError, Record
 from featshard.captioner.data.table_formats import read_table
 from featshard.captioner.data.text_file import read_text
-from featshard.captioner.data.wording import quoted
 from featshard.store.errors import FeatshardError
+from featshard.store.wording import quoted
 
 MAX_CAPTION_CHARACTERS = 10_000
 

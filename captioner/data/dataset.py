@@ -12,9 +12,9 @@ from featshard.captioner.data.image_finder import by_spelling
 from featshard.captioner.data.matching import match_images
 from featshard.captioner.data.splits import SPLITS, Split, SplitSource, assign_splits
 from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
-from featshard.captioner.data.wording import counted, examples
 from featshard.captioner.data.words import Caption, split_words
 from featshard.store.errors import FeatshardError
+from featshard.store.wording import counted, examples
 
 MAX_UNMATCHED_SHARE = 0.25
 

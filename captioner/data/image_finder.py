@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cached_property
 
-from featshard.captioner.data.wording import examples, quoted
 from featshard.store.errors import AmbiguousNameError
-from featshard.store.image_names import coco_number, stem
+from featshard.store.names import coco_number, stem
+from featshard.store.wording import examples, quoted
 
 _MAX_FOLDERS = 16
 # "139.0" is how a spreadsheet may write 139; but "photo.2" and "1.4e+05" are not "photo" and "1".

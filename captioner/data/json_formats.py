@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from featshard.captioner.data.records import FormatError, Record, as_text, find_columns
-from featshard.captioner.data.wording import examples
+from featshard.store.wording import examples
 
 Shape = TypeVar("Shape")
 

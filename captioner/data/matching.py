@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from featshard.captioner.data.caption_file import CaptionFile
 from featshard.captioner.data.image_finder import ImageFinder, agrees
-from featshard.captioner.data.wording import examples, quoted
 from featshard.store.errors import AmbiguousNameError
+from featshard.store.wording import examples, quoted
 
 
 def match_images(file: CaptionFile, image_ids: Collection[str]) -> dict[str, list[str]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from featshard.captioner.data.wording import examples
+from featshard.store.wording import examples
 
 _ID_COLUMNS = ("imageid", "cocoid", "imgid")
 # Best first: a file name says more than an id.

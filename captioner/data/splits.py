@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from featshard.captioner.data.caption_file import CaptionFile
 from featshard.captioner.data.image_finder import ImageFinder, identity
 from featshard.captioner.data.text_file import read_text
-from featshard.captioner.data.wording import examples, quoted
 from featshard.store.errors import FeatshardError
+from featshard.store.wording import examples, quoted
 
 Split = Literal["train", "val", "test"]
 SplitSource = Literal["file", "lists", "hash"]

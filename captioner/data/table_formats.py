@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from featshard.captioner.data.records import Columns, FormatError, Record, column_key, find_columns
-from featshard.captioner.data.wording import counted, quoted
+from featshard.store.wording import counted, quoted
 
 _DELIMITERS = "\t,;|"
 # Captions seldom hold these, so files that use them often do not quote anything.

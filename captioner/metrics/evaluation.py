@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 
-from featshard.captioner.data.wording import examples
 from featshard.captioner.metrics.ngrams import Floats
 from featshard.captioner.metrics.ptb import ptb_tokenize
 from featshard.captioner.metrics.report import Comparison, Difference, Interval, Report
@@ -13,6 +12,7 @@ from featshard.captioner.metrics.scorer import Scorer
 from featshard.captioner.metrics.settings import Settings
 from featshard.captioner.metrics.tally import score_with_resamples
 from featshard.store.errors import FeatshardError
+from featshard.store.wording import examples
 
 FEW_IMAGES_FOR_CIDER = 100
 # English words that leave a caption hanging.

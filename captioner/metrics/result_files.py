@@ -5,8 +5,8 @@ from os import PathLike
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
 from featshard.captioner.data.image_finder import ImageFinder, by_spelling
-from featshard.captioner.data.wording import counted, examples
 from featshard.store.errors import FeatshardError
+from featshard.store.wording import counted, examples
 
 
 def read_results(path: str | PathLike[str], references: CaptionFile) -> dict[str, str]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from featshard.captioner.config import Baseline
-from featshard.captioner.decoding import Decoder, ModelStepper
+from featshard.captioner.decoding.search import END, NEVER_SAID, PAD, START, beam_search, sample
+from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics.reward import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.base import Captioner, Tensors
 from featshard.captioner.models.rows import Packed
-from featshard.captioner.search import END, NEVER_SAID, PAD, START, beam_search, sample
 from featshard.captioner.search_settings import SearchSettings
 
 CPU_CHUNK = 192

@@ -12,22 +12,22 @@ import torch
 from torch import Tensor
 
 from featshard.captioner import run_folder
-from featshard.captioner.allocator import keep_freed_memory
 from featshard.captioner.config import Stage
 from featshard.captioner.data import CaptionedImage
-from featshard.captioner.decoding import Decoder, ModelStepper
+from featshard.captioner.decoding.search import END, PAD, beam_search
+from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics import CiderReward, Settings, evaluate
 from featshard.captioner.models import build_model
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.base import Tensors
 from featshard.captioner.run_folder import Run
-from featshard.captioner.search import END, PAD, beam_search
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import checkpoint, losses
 from featshard.captioner.training.checkpoint import Epoch, Position
 from featshard.captioner.training.curves import draw_curves
 from featshard.captioner.training.optimizers import make_optimizer, update
 from featshard.captioner.training.team import Team
+from featshard.compute.allocator import keep_freed_memory
 from featshard.store.errors import FeatshardError
 from featshard.store.files import write_atomically
 

@@ -15,7 +15,7 @@ from featshard.extract.concepts.calibration import calibrate
 from featshard.extract.concepts.noisy_or import evidence, instances
 from featshard.extract.concepts.recipe import ADJECTIVE, KEPT, NOUN, NOUNS_KEPT, ConceptRecipe, Description
 from featshard.extract.grid_pooling import in_unit_square, pool_boxes
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 CPU = torch.device("cpu")
 UNSEEN = -1  # the last head

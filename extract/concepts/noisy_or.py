@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 SMALLEST_EVIDENCE = 1e-30
 

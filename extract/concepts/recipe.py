@@ -8,9 +8,9 @@ import numpy as np
 from safetensors import safe_open
 
 from featshard.extract.weights import ModelFile
-from featshard.store.locations import KEY
+from featshard.store.layout.locations import KEY
+from featshard.store.layout.versions import VARIABLE, Field, Version, scored_ids
 from featshard.store.snapshot import BaseSnapshot
-from featshard.store.versions import VARIABLE, Field, Version, scored_ids
 
 ATTACHMENT = "concept-detector"
 NOUN, ADJECTIVE = "noun", "adjective"

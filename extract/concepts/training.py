@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from featshard.compute.runtime import Runtime
 from featshard.extract.concepts.calibration import fit_calibration
 from featshard.extract.concepts.noisy_or import cross_entropy, evidence, instances
-from featshard.extract.runtime import Runtime
-from featshard.store.records import Arrays
+from featshard.store.layout.records import Arrays
 
 FOLDS = 4
 BATCH = 128

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store.records import Arrays, is_finite
+from featshard.store.layout.records import Arrays, is_finite
 
 UNKNOWN_SIZE = (0, 0)
 NO_LABEL = -1

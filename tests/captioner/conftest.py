@@ -6,7 +6,7 @@ import pytest
 
 from featshard.captioner.data import read_caption_file
 from featshard.captioner.metrics import read_results
-from tests.shared_data import require, shared
+from tests.support.shared_data import require, shared
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from featshard.cli.main import main
-from tests.stores import add
+from tests.support.stores import add
 
 REFERENCES = {
     "images": [{"id": number, "file_name": f"COCO_val2014_{number:012}.jpg"} for number in (7, 8, 9)],

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from featshard.store import FeatureStore
-from tests.photos import QUICK_OPTIONS, featshard, write_images
-from tests.stores import add, numbered
+from tests.support.photos import QUICK_OPTIONS, featshard, write_images
+from tests.support.stores import add, numbered
 
 
 def test_extract_reports_failures_as_text_with_status_3(tmp_path):

@@ -12,8 +12,8 @@ from torchvision.ops import nms
 from featshard.extract.weights import WeightsError
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
-from featshard.store.summary import summarise
-from tests.photos import featshard
+from featshard.store.upkeep.summary import summarise
+from tests.support.photos import featshard
 
 if not os.environ.get("CI"):
     pytest.importorskip("detectron2", reason="needs detectron2: run `make test-detectron2`")

@@ -7,14 +7,16 @@ import sys
 
 import numpy as np
 
-from featshard.pipelines import extract, import_features, importing, scheduler, train_concepts
+from featshard.pipelines import extract, import_features, train_concepts
+from featshard.pipelines.exchange import importing
+from featshard.pipelines.execution import scheduler
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.vacuum import vacuum
+from featshard.store.upkeep.vacuum import vacuum
 
 EXTRACTING = {"backbone": "resnet18.a1_in1k", "features": ["grid", "global"], "workers": 0, "precision": "float32"}
 CLEAR_ERROR = 9
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "featshard.pipelines.shard_worker", "torch._dynamo"])
+PROCESSES.set_forkserver_preload([__name__, "featshard.pipelines.extraction.shard_worker", "torch._dynamo"])
 JOBS = {
     "extract": lambda home, _: extract(home / "photos", home / "extracted", **EXTRACTING),
     "import": lambda home, _: import_features(home / "rows.tsv", home / "imported", format="bottom-up"),

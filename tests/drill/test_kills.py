@@ -13,10 +13,10 @@ import numpy as np
 
 from featshard.pipelines import export_features, extract, import_features
 from featshard.store import FeatureStore
-from featshard.store.verify import verify
+from featshard.store.upkeep.verify import verify
 from tests.drill import jobs
-from tests.photos import write_images
-from tests.scenes import write_captions, write_store
+from tests.support.photos import write_images
+from tests.support.scenes import write_captions, write_store
 
 KILLS = int(os.environ.get("DRILL_KILLS", 12))
 SEED = int(os.environ.get("DRILL_SEED", 0))

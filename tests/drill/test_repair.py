@@ -7,23 +7,16 @@ import shutil
 import numpy as np
 import pytest
 
-from featshard.pipelines import (
-    Reporter,
-    export_features,
-    extract,
-    import_features,
-    repair,
-    scheduler,
-    shard_worker,
-    train_concepts,
-)
+from featshard.pipelines import Reporter, export_features, extract, import_features, repair, train_concepts
+from featshard.pipelines.execution import scheduler
+from featshard.pipelines.extraction import shard_worker
 from featshard.store import DamagedStoreError, FeatureStore
-from featshard.store.diff import diff
-from featshard.store.verify import verify
+from featshard.store.upkeep.diff import diff
+from featshard.store.upkeep.verify import verify
 from tests.drill.jobs import EXTRACTING
-from tests.photos import featshard, write_image, write_images
-from tests.scenes import write_captions, write_store
-from tests.stores import flip
+from tests.support.photos import featshard, write_image, write_images
+from tests.support.scenes import write_captions, write_store
+from tests.support.stores import flip
 
 HARMS = {
     "deleted": os.unlink,

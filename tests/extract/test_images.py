@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from featshard.extract.images import ImageError, decoded, is_image_file, read_image_file
-from tests.shared_data import shared
+from tests.support.shared_data import shared
 
 
 def pixels(source):

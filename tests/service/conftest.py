@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from featshard.pipelines import extract, train
-from tests.scenes import SCHEDULE, quick_config
-from tests.serving import serving
+from tests.support.scenes import SCHEDULE, quick_config
+from tests.support.serving import serving
 
 MARKUP = "<img src=x onerror=document.title='markup'>&amp;.png"
 

@@ -10,10 +10,11 @@ import safetensors.numpy
 from fastapi import HTTPException
 
 from featshard.service.limits import BODY_BYTES, Allowance
-from featshard.store import FeatureStore, ServiceError, protocol
-from tests.photos import featshard
-from tests.serving import READ, UPLOAD, serving
-from tests.stores import REGIONS, add, arrays_of, assert_holds, numbered
+from featshard.store import FeatureStore, ServiceError
+from featshard.store.backends import protocol
+from tests.support.photos import featshard
+from tests.support.serving import READ, UPLOAD, serving
+from tests.support.stores import REGIONS, add, arrays_of, assert_holds, numbered
 
 ODD = {"photos/a b?#%é.jpg": 20, "photos/x/twin.jpg": 21, "photos/y/twin.jpg": 22}
 

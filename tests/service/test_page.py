@@ -2,11 +2,11 @@ import pytest
 from playwright.sync_api import expect
 
 from featshard.store import FeatureStore
-from tests.browser import chromium, sign_in
-from tests.photos import write_image
-from tests.scenes import write_store
 from tests.service.conftest import MARKUP
-from tests.serving import READ, UPLOAD, serving
+from tests.support.browser import chromium, sign_in
+from tests.support.photos import write_image
+from tests.support.scenes import write_store
+from tests.support.serving import READ, UPLOAD, serving
 
 expect.set_options(timeout=30_000)
 

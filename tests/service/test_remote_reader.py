@@ -10,16 +10,17 @@ from torch.utils.data import DataLoader
 
 from featshard.captioner.loading import FeatureDataset, collate
 from featshard.pipelines import caption, repair, train, train_concepts
-from featshard.store import DamagedStoreError, FeatshardError, FeatureStore, NotFoundError, ServiceError, client
-from featshard.store.cache import FILE_NAME
+from featshard.store import DamagedStoreError, FeatshardError, FeatureStore, NotFoundError, ServiceError
+from featshard.store.backends import client
+from featshard.store.backends.cache import FILE_NAME
 from featshard.store.errors import ConflictError
-from featshard.store.mirror import mirror
-from featshard.store.vacuum import vacuum
-from featshard.store.verify import verify
-from tests.photos import featshard
-from tests.scenes import SCHEDULE, quick_config, write_captions, write_store
-from tests.serving import READ, TOKENS, serving
-from tests.stores import REGIONS, add, arrays_of, assert_holds, flip, numbered
+from featshard.store.upkeep.mirror import mirror
+from featshard.store.upkeep.vacuum import vacuum
+from featshard.store.upkeep.verify import verify
+from tests.support.photos import featshard
+from tests.support.scenes import SCHEDULE, quick_config, write_captions, write_store
+from tests.support.serving import READ, TOKENS, serving
+from tests.support.stores import REGIONS, add, arrays_of, assert_holds, flip, numbered
 
 
 @pytest.fixture

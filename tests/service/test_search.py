@@ -4,9 +4,9 @@ import pytest
 from featshard.service import neighbours
 from featshard.service.search import Search
 from featshard.store import FeatureStore
-from featshard.store.vacuum import vacuum
-from tests.photos import cosines
-from tests.scenes import scene, subject, write_store
+from featshard.store.upkeep.vacuum import vacuum
+from tests.support.photos import cosines
+from tests.support.scenes import scene, subject, write_store
 
 
 def test_search_follows_the_store_as_it_changes(tmp_path):

@@ -12,14 +12,14 @@ import safetensors.numpy
 
 from featshard.extract.settings import MovedWeights
 from featshard.pipelines import caption, extract, train_concepts
-from featshard.pipelines.uploads import Upload, open_uploads
+from featshard.pipelines.extraction.uploads import Upload, open_uploads
 from featshard.service.limits import QUEUED_UPLOADS, UPLOAD_BYTES
 from featshard.store import FeatureStore
-from featshard.store.catalog import content_digest
-from featshard.store.verify import verify
+from featshard.store.layout.catalog import content_digest
+from featshard.store.upkeep.verify import verify
 from featshard.store.writer import open_writer
-from tests.photos import QUICK, cosines, write_image, write_images
-from tests.serving import READ, UPLOAD
+from tests.support.photos import QUICK, cosines, write_image, write_images
+from tests.support.serving import READ, UPLOAD
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from featshard.pipelines import repair
 from featshard.store import FeatureStore
-from featshard.store.vacuum import vacuum
-from featshard.store.verify import verify
-from tests.stores import GRID, REGIONS, add, arrays_of, flip
+from featshard.store.upkeep.vacuum import vacuum
+from featshard.store.upkeep.verify import verify
+from tests.support.stores import GRID, REGIONS, add, arrays_of, flip
 
 IMAGES = st.dictionaries(st.sampled_from([f"photos/{name}.jpg" for name in "abcdeé"]), st.integers(0, 12), min_size=1)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from featshard.store import AmbiguousNameError, FeatshardError, FeatureStore, NotFoundError
-from featshard.store.manifest import Manifest, encode_manifest
-from tests.stores import GRID, REGIONS, add, arrays_of, assert_holds, numbered
+from featshard.store.layout.manifest import Manifest, encode_manifest
+from tests.support.stores import GRID, REGIONS, add, arrays_of, assert_holds, numbered
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError, StoreBusyError
-from featshard.store.logs import MOST_PARTS
-from featshard.store.vacuum import vacuum
-from featshard.store.verify import verify
+from featshard.store.layout.logs import MOST_PARTS
+from featshard.store.upkeep.vacuum import vacuum
+from featshard.store.upkeep.verify import verify
 from featshard.store.writer import open_writer
-from tests.stores import GRID, REGIONS, add, assert_holds, numbered, publish
+from tests.support.stores import GRID, REGIONS, add, assert_holds, numbered, publish
 
 
 def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):

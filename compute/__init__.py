@@ -1,0 +1,1 @@
+"""What the networks of extraction and of captioning share: devices, precision, memory and fast operators."""

@@ -1,0 +1,98 @@
+"""The device and number format that the models run in."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from featshard.compute.resources import Device, Precision
+from featshard.store.errors import FeatshardError
+
+MOST_STREAMS = 8
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype  # of the heavy stages; box decoding, NMS and softmax are always float32
+    saves_arithmetic: bool = False
+    """Whether to skip work that almost surely changes nothing. A GPU gains more from large batches."""
+
+    @classmethod
+    def choose(cls, device: Device, precision: Precision) -> "Runtime":
+        has_gpu = device != "cpu" and torch.cuda.is_available()
+        if device == "cuda" and not has_gpu:
+            raise FeatshardError("--device cuda: PyTorch sees no GPU here. Use --device cpu or auto.")
+        fastest = torch.float16 if has_gpu else torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+        chosen = torch.device("cuda" if has_gpu else "cpu")
+        return cls(chosen, fastest, saves_arithmetic=not has_gpu) if precision == "auto" else cls(chosen, torch.float32)
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def has_onednn(self) -> bool:
+        return self.device.type == "cpu" and _cpu_has_onednn()
+
+    def streams(self, cores: int, batches: int) -> int:
+        """How many batches to work on at once. Cores are faster with a batch each than sharing every layer."""
+        return 1 if self.on_gpu else min(cores, MOST_STREAMS, batches)
+
+    def in_float32(self) -> "Runtime":
+        return Runtime(self.device, torch.float32)
+
+    def upload(self, arrays: list[NDArray[Any]]) -> Tensor:
+        """Stack arrays on the device, through pinned memory if that is a GPU."""
+        dtype = torch.from_numpy(np.empty(0, arrays[0].dtype)).dtype
+        stacked = torch.empty((len(arrays), *arrays[0].shape), dtype=dtype, pin_memory=self.on_gpu)
+        np.stack(arrays, out=stacked.numpy())
+        return stacked.to(self.device, non_blocking=True)
+
+    @contextmanager
+    def settings(self, threads: int) -> Iterator[None]:
+        """torch's process-wide switches, put back afterwards for the program that called us."""
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        before = torch.get_num_threads(), convolutions.fp32_precision
+        torch.set_num_threads(threads)
+        if self.on_gpu:
+            convolutions.fp32_precision = "ieee"  # float32 stages would otherwise run in TF32's ten bits
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before[0])
+            convolutions.fp32_precision = before[1]
+
+
+class DeviceMemoryError(FeatshardError):
+    pass
+
+
+@contextmanager
+def memory_checked() -> Iterator[None]:
+    """CUDA, cuBLAS and cuDNN each have their own way to say that memory has run out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)):
+            raise DeviceMemoryError("The GPU has too little free memory. Free some, or use --device cpu.") from None
+        raise
+
+
+def _cpu_has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _cpu_has_bfloat16() -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    return _cpu_has_onednn() and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,1 @@
+"""The encoders that make the grid and the global vector."""

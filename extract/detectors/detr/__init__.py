@@ -1,0 +1,1 @@
+"""DETR, trained on COCO."""

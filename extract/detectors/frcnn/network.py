@@ -1,0 +1,72 @@
+"""Puts the network's parts together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from featshard.compute.runtime import Runtime
+from featshard.extract.checkpoints import check_fit, read_tensors
+from featshard.extract.detectors.detection import Photo
+from featshard.extract.detectors.frcnn import layout
+from featshard.extract.detectors.frcnn.head import BoxHead, Predictor, Quarters
+from featshard.extract.detectors.frcnn.preprocessing import network_input
+from featshard.extract.detectors.frcnn.screening import screen
+from featshard.extract.detectors.frcnn.spec import FrcnnRecipe
+from featshard.extract.detectors.frcnn.trunk import Proposer, Trunk
+from featshard.extract.detectors.regions import Regions
+from featshard.extract.detectors.selection import Candidates, choose
+from featshard.extract.detectors.two_stage import TwoStageInput, to_regions
+
+
+class FasterRcnn:
+    def __init__(self, recipe: FrcnnRecipe, runtime: Runtime) -> None:
+        path = recipe.weights.here()
+        tensors = read_tensors(path)
+        check_fit(path, "the bottom-up Faster R-CNN", tensors, layout.expected_shapes())
+        self._recipe, self._runtime = recipe, runtime
+        # Rounding before the proposals changes which boxes there are: half of them, with bfloat16.
+        self.trunk = Trunk(tensors, runtime.in_float32())
+        self.proposer = Proposer(tensors, runtime.in_float32())
+        self.head = BoxHead(tensors, runtime)
+        self.predictor = Predictor(tensors, runtime)
+
+    def prepare(self, photo: Photo) -> TwoStageInput:
+        return TwoStageInput.of(photo, network_input(photo.image, *self._recipe.size), self._runtime.on_gpu)
+
+    def __call__(self, inputs: Sequence[TwoStageInput]) -> list[Regions]:
+        """The trunk takes one image at a time, since padding would change its result; the head takes the
+        boxes of all of them together."""
+        maps = [self.trunk(image.pixels.to(self._runtime.device, non_blocking=True)) for image in inputs]
+        proposals = [self._proposals(features, image) for features, image in zip(maps, inputs, strict=True)]
+        if self._recipe.screens(self._runtime):
+            candidates = [self._screened(*each) for each in zip(maps, proposals, inputs, strict=True)]
+        else:
+            candidates = [self.candidates(*each) for each in zip(self.head(maps, proposals), proposals, strict=True)]
+        return [self._regions(*each) for each in zip(candidates, inputs, strict=True)]
+
+    def candidates(self, features: Tensor, proposals: Tensor) -> Candidates:
+        class_scores = self.predictor.probabilities(features)[:, :-1]
+        refined = self.predictor.refine(features, proposals, class_scores.argmax(dim=1))
+        return Candidates(features, class_scores, proposals, refined)
+
+    def _proposals(self, features: Tensor, image: TwoStageInput) -> Tensor:
+        if image.given_boxes is not None:
+            return image.frame.to_resized(image.given_boxes.to(features.device))
+        return self.proposer(features, image.frame.resized)[0]
+
+    def _screened(self, features: Tensor, proposals: Tensor, image: TwoStageInput) -> Candidates:
+        def cut(boxes: Tensor, their_features: Tensor) -> float:
+            return choose(self.candidates(their_features, proposals[boxes]), image.frame, self._recipe.selection).cut
+
+        def log_scores(estimates: Tensor) -> Tensor:
+            return torch.log(self.predictor.probabilities(estimates)[:, :-1].amax(dim=1) + 1e-30)
+
+        boxes, their_features = screen(Quarters(self.head, [features], [proposals]), log_scores, cut)
+        return self.candidates(their_features, proposals[boxes])
+
+    def _regions(self, candidates: Candidates, image: TwoStageInput) -> Regions:
+        regions = to_regions(candidates, image, self._recipe.selection)
+        scores, attributes = self.predictor.attributes(regions.features)
+        return replace(regions, attributes=attributes, attribute_scores=scores)

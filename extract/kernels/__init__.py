@@ -1,0 +1,1 @@
+"""Fast layers for inference."""

@@ -1,0 +1,121 @@
+"""Layers for inference only. Batch norm is folded into the weights; on x86 processors oneDNN then does
+convolution, bias, skip connection and ReLU in one pass over weights packed once. These are the
+operators that `torch.compile` emits, without its compiler or its wait."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from featshard.compute.runtime import Runtime
+from featshard.extract.kernels import winograd
+
+DEFAULT_EPSILON = 1e-5
+
+
+class NormStatistics(Protocol):
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+
+def fold_norm(weight: Tensor, norm: NormStatistics) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that equals a bias-free one followed by `norm`."""
+    scale = norm.weight.double() * (norm.running_var.double() + getattr(norm, "eps", DEFAULT_EPSILON)).rsqrt()
+    bias = norm.bias.double() - norm.running_mean.double() * scale
+    return weight.float() * scale.float()[:, None, None, None], bias.float()
+
+
+class FusedConv:
+    """relu(convolution(x) + skip), channels last."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        runtime: Runtime,
+        *,
+        stride: Sequence[int] = (1, 1),
+        padding: Sequence[int] = (0, 0),
+        dilation: Sequence[int] = (1, 1),
+        groups: int = 1,
+        relu: bool = True,
+    ) -> None:
+        weight, self._bias = (each.detach().to(runtime.device, runtime.dtype) for each in (weight, bias))
+        self._geometry = list(padding), list(stride), list(dilation), groups
+        self._relu = relu
+        self._onednn = runtime.has_onednn
+        self._winograd = None
+        is_plain = {*stride, *padding, *dilation, groups} == {1}
+        if self._onednn and runtime.dtype == torch.float32 and is_plain and winograd.pays(weight):
+            self._winograd = winograd.WinogradConv(weight, self._bias)
+        else:
+            self._weight = weight.contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        """May write its result over `skip`."""
+        x = x.to(self._bias.dtype).contiguous(memory_format=torch.channels_last)
+        if skip is not None:
+            skip = skip.to(x.dtype).contiguous(memory_format=torch.channels_last)
+        if self._winograd:
+            result = self._winograd(x)
+        elif self._onednn:
+            return self._with_onednn(x, skip)
+        else:
+            padding, stride, dilation, groups = self._geometry
+            result = functional.conv2d(x, self._weight, self._bias, stride, padding, dilation, groups)
+        if skip is not None:
+            result += skip
+        return torch.relu_(result) if self._relu else result
+
+    def _with_onednn(self, x: Tensor, skip: Tensor | None) -> Tensor:
+        onednn, weight = torch.ops.mkldnn, self._weight
+        if not weight.is_mkldnn:  # the best packing depends on the input's size
+            weight = self._weight = onednn._reorder_convolution_weight(weight, *self._geometry, list(x.shape))
+        operands = x, weight, self._bias, *self._geometry
+        if skip is None:
+            result: Tensor = onednn._convolution_pointwise(*operands, "relu" if self._relu else "none", [], "")
+        else:
+            activation = "relu" if self._relu else None
+            result = onednn._convolution_pointwise_.binary(skip, *operands, "add", 1.0, activation, [], "")
+        return result
+
+
+class ResidualBlock:
+    def __init__(self, convolutions: Sequence[FusedConv], shortcut: FusedConv | None) -> None:
+        *self._inner, self._last = convolutions
+        self._shortcut = shortcut
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """May write its result over `x`."""
+        skip = self._shortcut(x) if self._shortcut else x
+        for convolution in self._inner:
+            x = convolution(x)
+        return self._last(x, skip)
+
+
+class FastLinear(nn.Module):
+    """Multiplies in the runtime's precision and answers in float32, so that the sums, norms and
+    softmaxes around it stay exact."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, runtime: Runtime) -> None:
+        super().__init__()
+        weight = weight.detach().to(runtime.device, runtime.dtype)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if runtime.has_onednn else weight
+        self._bias = bias.detach().to(runtime.device, runtime.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x).float()
+
+    def product(self, x: Tensor, *, gelu: bool = False) -> Tensor:
+        """In the runtime's precision, for a further product. `gelu` applies its approximation by tanh."""
+        x = x.to(self._bias.dtype)
+        if not self._weight.is_mkldnn:
+            result = functional.linear(x, self._weight, self._bias)
+            return functional.gelu(result, approximate="tanh") if gelu else result
+        activation = ("gelu", [], "tanh") if gelu else ("none", [], "")
+        fused: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *activation)
+        return fused

@@ -1,0 +1,42 @@
+"""Where a model looked for each word of a caption."""
+
+import torch
+
+from featshard.captioner.caption_files import Caption
+from featshard.captioner.decoding.search import START
+from featshard.captioner.decoding.steppers import Decoder, ModelStepper
+from featshard.captioner.features import model_features, top_nouns
+from featshard.captioner.figures import WordView
+from featshard.captioner.models.rows import Rows
+from featshard.extract.grid_pooling import in_unit_square, pooling_weights
+from featshard.pipelines.training.run_features import RunFeatures
+from featshard.store.formats.rows import extent
+
+HEAT_SIDE = 56
+
+
+def explain(features: RunFeatures, decoder: Decoder, caption: Caption) -> tuple[list[WordView], dict[str, float]]:
+    """Feeds the caption back to the model, word by word. Also gives the concepts that it was shown."""
+    batches, info = features.batches([caption.image]), features.store.image(caption.image)
+    description, device = features.run.description, decoder.model.output.weight.device
+    step = ModelStepper(decoder, model_features(batches, description.inputs, device))
+    first, words, views = torch.tensor([0], device=device), caption.caption.split(" "), []
+    tokens = [START, *features.run.vocabulary().encode(words)]
+    for position, word in enumerate(words):
+        log_probabilities = step(Rows(first, 1, 1), first + tokens[position], first if position else None)
+        weights, heat = {name: each[0].float().cpu() for name, each in step.attention.items()}, None
+        if "regions" in weights and "boxes" in batches["regions"] and len(corners := batches["regions"]["boxes"][0]):
+            boxes = in_unit_square(corners, extent((info.width, info.height), corners))
+            covered = pooling_weights(boxes, HEAT_SIDE, HEAT_SIDE) > 0
+            heat = (weights["regions"] @ covered.float()).view(HEAT_SIDE, HEAT_SIDE).numpy()
+        elif "grid" in weights:
+            heat = weights["grid"].view(batches["grid"]["features"].shape[1:3]).numpy()
+        probability = float(log_probabilities[0, tokens[position + 1]].exp())
+        views.append(WordView(word, probability, heat, weights["concepts"].tolist() if "concepts" in weights else []))
+    if "concepts" not in batches:
+        return views, {}
+    concepts, names = batches["concepts"], description.features["concepts"].names["words"]
+    (rows,), (places,) = top_nouns(concepts, description.inputs)
+    return views, {
+        names[concepts["words"][0, place]]: float(concepts["scores"][0, place]) for place in places[rows >= 0]
+    }

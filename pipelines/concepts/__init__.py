@@ -1,0 +1,1 @@
+"""The jobs that train a concept detector and apply it."""

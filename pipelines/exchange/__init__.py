@@ -1,0 +1,1 @@
+"""The jobs that bring arrays into a store, and take them out."""

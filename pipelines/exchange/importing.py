@@ -1,0 +1,219 @@
+"""The import job: another tool's feature files in, published shards out."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+from featshard.pipelines.exchange.imported_layout import conformed, imported_versions
+from featshard.pipelines.extraction.scanning import check_sources, printable
+from featshard.pipelines.paths import PathLike, user_path, user_paths
+from featshard.pipelines.reporting import Reporter
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.errors import ConflictError
+from featshard.store.formats import Format
+from featshard.store.formats.codecs import codec
+from featshard.store.formats.rows import UNKNOWN_SIZE, Features, Row, RowError
+from featshard.store.layout import records
+from featshard.store.layout.catalog import ImageEntry, content_digest
+from featshard.store.layout.manifest import Source
+from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import Version
+from featshard.store.names import file_name
+from featshard.store.snapshot import Failure
+from featshard.store.writer import StoreWriter, open_writer
+
+ROWS_SAMPLED = 15
+SHARD_BYTES = 256 << 20
+SHARD_IMAGES = 20_000
+LONGEST_ID = 512
+
+
+@dataclass
+class ImportReport:
+    imported: int = 0
+    cached: int = 0  # stored already, or repeated in the files
+    failed: int = 0
+    seconds: float = 0
+    failures: list[Failure] = field(default_factory=list)
+
+
+def import_features(
+    files: PathLike | Sequence[PathLike],
+    store: PathLike,
+    *,
+    format: Format,
+    detector: str = "unknown",
+    labels: PathLike | None = None,
+    captions: PathLike | None = None,
+    name: str | None = None,
+    replace: bool = False,
+    reporter: Reporter | None = None,
+) -> ImportReport:
+    """Add the rows of `files` that `store` lacks. The arguments are the options of `featshard import`.
+    A row that cannot be read is listed in the report, and the others are kept."""
+    started, read, paths = time.monotonic(), codec(format).read, user_paths(files)
+    reporter = reporter or Reporter()
+    paths = [_with_att(path) if format == "npz" else path for path in paths]
+    check_sources(paths, name)
+    samples, first_rows = _sampled(paths[0], read, format)
+    versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
+    file_names = {} if captions is None else _file_names(captions)
+    with open_writer(user_path(store), create=True) as writer:
+        versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
+        sources = {path: Source(name or "", printable(os.path.realpath(path)), imported=True) for path in paths}
+        folders, earlier = {source.folder for source in sources.values()}, writer.at_opening.failures()
+        if any(failure.path in folders for failure in earlier):
+            writer.replace_failures(failure for failure in earlier if failure.path not in folders)
+        job = _Import(writer, versions, replace)
+        for path, source in sources.items():
+            for row in first_rows if path == paths[0] else _sampled(path, read, format)[1]:
+                image = file_names.get(row.name, row.name)
+                job.take(row, printable(f"{name}/{image}" if name else image), source)
+                reporter.count("Importing", job.report.imported + job.report.cached + job.report.failed)
+            job.publish()
+        job.forget_mended_failures()
+    job.report.seconds = time.monotonic() - started
+    return job.report
+
+
+def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) -> Version:
+    """The store's own, if it has this version."""
+    writer.declare(version)
+    if (series := writer.manifest.series.get(version.id)) is None:
+        return version
+    if labels is not None and series.version.names != version.names:
+        raise ConflictError(f"{writer.root} has other names for the labels than {labels}. Import into a new store.")
+    writer.at_opening.check_sizes(version.id)
+    return series.version
+
+
+class _Import:
+    def __init__(self, writer: StoreWriter, versions: Mapping[str, Version], replace: bool) -> None:
+        snapshot = writer.at_opening
+        self.report = ImportReport()
+        self._writer, self._catalog, self._replace = writer, snapshot.catalog, replace
+        self._versions, self._store = versions, FeatureStore(snapshot)
+        self._is_stored = {group: snapshot.has_records([version]) for group, version in versions.items()}
+        # Concepts follow from features, and are rightly lost with them.
+        others = (each.version for each in snapshot.manifest.series.values())
+        self._other_groups = {
+            each.group: snapshot.has_records([each]) for each in others if each.group not in (*versions, "concepts")
+        }
+        self._seen: dict[str, bytes | None] = {}  # each id's digest, unless it was never decoded
+        self._begin_shards()
+
+    def take(self, row: Row, image_id: str, source: Source) -> None:
+        try:
+            is_new = self._add(row, image_id, source)
+        except RowError as error:
+            self._failures.append(Failure(image_id[:LONGEST_ID], source.folder, printable(f"{row.place}: {error}")))
+            self.report.failed += 1
+            return
+        self.report.imported += is_new
+        self.report.cached += not is_new
+        if sum(shard.size for shard in self._shards.values()) >= SHARD_BYTES or len(self._entries) >= SHARD_IMAGES:
+            self.publish()
+
+    def publish(self) -> None:
+        self._writer.publish(
+            [each.seal() for each in self._shards.values() if len(each)], self._entries, self._failures
+        )
+        self.report.failures += self._failures
+        self._begin_shards()
+
+    def forget_mended_failures(self) -> None:
+        """Those of other files, whose images have now come."""
+        failures, ours = self._writer.snapshot().failures(), set(self.report.failures)
+        if len(kept := [each for each in failures if each in ours or each.id not in self._seen]) < len(failures):
+            self._writer.replace_failures(kept)
+
+    def _begin_shards(self) -> None:
+        self._shards = {
+            group: ShardWriter(self._writer.scratch, version, device="imported", precision="float32")
+            for group, version in self._versions.items()
+        }
+        self._entries: list[ImageEntry] = []
+        self._failures: list[Failure] = []
+
+    def _add(self, row: Row, image_id: str, source: Source) -> bool:
+        """False if the store has these features already."""
+        position = self._catalog.position(image_id)
+        stored = None if position is None else self._catalog.entry(position)
+        present = [group for group, has in self._is_stored.items() if position is not None and has[position]]
+        is_whole = len(present) == len(self._versions)
+        if stored and is_whole and stored.stamp == row.stamp and image_id not in self._seen:
+            self._seen[image_id] = None
+            return False
+        features = row.decode()
+        if not row.name or len(image_id) > LONGEST_ID or not image_id.isprintable():
+            raise RowError("its id is empty, too long, or holds a control character")
+        groups = conformed(features, self._versions)
+        digest = _digest(image_id, groups)
+        if image_id in self._seen:
+            if (self._seen[image_id] or self._stored_digest(image_id, present)) != digest:
+                raise RowError(f"an earlier row gave {image_id} other features, which are kept")
+            return False
+        agrees = self._stored_digest(image_id, present) == _digest(image_id, {each: groups[each] for each in present})
+        is_same = is_whole and agrees
+        entry = ImageEntry(image_id, source, digest, row.stamp, *features.size)
+        if stored and stored.source.imported and agrees:  # it joins the groups that the image has
+            size = (stored.width, stored.height) if features.size == UNKNOWN_SIZE else features.size
+            entry = ImageEntry(image_id, source, stored.content, row.stamp, *size)
+        elif stored:
+            if lost := [group for group, has in self._other_groups.items() if has[position]]:
+                raise RowError(
+                    f"{image_id} is in the store, and would lose its {' and '.join(lost)}; --name keeps both"
+                )
+            if not self._replace:
+                raise RowError(f"the store has other features for {image_id}; --name keeps both, --replace takes these")
+        self._seen[image_id] = digest
+        self._entries.append(entry)
+        for group, version in () if is_same else self._versions.items():
+            self._shards[group].add(records.encode(entry.content, version.fields, groups[group]))
+        return not is_same
+
+    def _stored_digest(self, image_id: str, groups: Sequence[str]) -> bytes:
+        return _digest(image_id, {group: self._store.get(image_id, self._versions[group].id) for group in groups})
+
+
+def _digest(image_id: str, groups: Mapping[str, records.Arrays]) -> bytes:
+    """With the id, because images that are equal in one group may differ in another."""
+    arrays = (array.tobytes() for each in groups.values() for array in each.values())
+    return content_digest(b"".join([image_id.encode(), *arrays]))
+
+
+def _sampled(path: Path, read: Callable[[Path], Iterator[Row]], format: str) -> tuple[list[Features], Iterator[Row]]:
+    """The features of the first rows, so that a wrong file or format is refused at once; and all the rows.
+    The file is read once, so it may be a pipe."""
+    rows, first, samples, problems = read(path), [], [], []
+    for row in islice(rows, ROWS_SAMPLED):
+        try:
+            samples.append(features := row.decode())
+            first.append(row._replace(decode=partial(_given, features)))
+        except RowError as error:
+            problems.append(printable(f"{row.place}: {error}"))
+            first.append(Row.unreadable(row.name, row.place, str(error)))
+    if not samples:
+        raise FeatshardError(
+            f"{path} is not in the {format} format: {problems[0] if problems else 'it has no features'}."
+        )
+    return samples, chain(first, rows)
+
+
+def _with_att(path: Path) -> Path:
+    """The peer's scripts name its three folders by what they begin with."""
+    return path if path.exists() or not Path(f"{path}_att").exists() else Path(f"{path}_att")
+
+
+def _given(features: Features) -> Features:
+    return features
+
+
+def _file_names(captions: PathLike) -> dict[str, str]:
+    from featshard.captioner.data import read_caption_file
+
+    return {number: file_name(image) for number, image in read_caption_file(captions).declared_ids().items()}

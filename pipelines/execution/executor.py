@@ -1,0 +1,40 @@
+"""Runs a job in this process, on a private Ray, or on the user's cluster."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from featshard.compute.resources import Resources
+from featshard.pipelines.execution.local_pool import local_pool
+from featshard.pipelines.execution.ray_session import ray_session
+from featshard.pipelines.execution.scheduler import Ledger, Scheduler
+from featshard.pipelines.execution.tasks import Job, Pool
+from featshard.pipelines.reporting import Reporter
+
+RAY_FROM_IMAGES = 512  # to extract; below this, starting Ray is a large part of the job
+
+
+def execute(
+    job: Job,
+    ledger: Ledger[Any],
+    scratch: Path,
+    reporter: Reporter,
+    on_progress: Callable[[int], None],
+    resources: Resources,
+    *,
+    worth_ray: bool,
+) -> None:
+    """`worth_ray` decides where the user has not."""
+    pool: Pool
+    workers, address = resources.workers, resources.address
+    with ExitStack() as stack:
+        if workers == 0 or not (workers or address or worth_ray):
+            pool = stack.enter_context(local_pool(job))
+        else:
+            stack.enter_context(ray_session(address))
+            from featshard.pipelines.execution.ray_pool import ray_pool
+
+            pool = stack.enter_context(ray_pool(job, resources.device, workers, most_workers=ledger.remaining()))
+            reporter.message(pool.placement.describe())
+        Scheduler(pool, ledger, scratch, reporter).run(on_progress)

@@ -1,0 +1,1 @@
+"""The jobs that turn image files into shards."""

@@ -1,0 +1,96 @@
+"""Gives each file its id in a store, and refuses ids that would replace another image."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from featshard.extract.images import ImageError, is_image_file, read_image_file
+from featshard.pipelines.extraction.collector import collector_paused
+from featshard.pipelines.extraction.given_boxes import Boxes
+from featshard.pipelines.extraction.scanning import FoundFile, id_under, printable
+from featshard.store.errors import ConflictError
+from featshard.store.layout.catalog import Catalog, ImageEntry, content_digest
+from featshard.store.layout.manifest import Source
+from featshard.store.snapshot import Snapshot
+
+
+class Input(NamedTuple):
+    id: str
+    file: FoundFile
+    stored: ImageEntry | None  # what the store has under this id
+    boxes: Boxes | None = None
+
+    @property
+    def is_unchanged(self) -> bool:
+        return not self.file.error and self.stored is not None and self.stored.stamp == self.file.stamp
+
+
+@collector_paused()
+def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -> list[Input]:
+    """The images among `files`. Two files share an id only if their content is the same."""
+    inputs: list[Input] = []
+    first_with_id: dict[str, Input] = {}
+    clashes: list[tuple[str, str, str]] = []
+    for each in _with_ids(files, snapshot):
+        if not (each.is_unchanged or each.file.named or is_image_file(each.file.path)):
+            continue
+        inputs.append(each)
+        rival, stored = first_with_id.setdefault(each.id, each), each.stored
+        if rival is not each and _differ(content_or_none(each.file.path), content_or_none(rival.file.path)):
+            raise ConflictError(
+                f"{printable(rival.file.path)} and {printable(each.file.path)} are different images that would "
+                f"both get the id {each.id}. Extract their common parent folder, or each with its own --name."
+            )
+        is_suspect = stored and stored.source != each.file.source and not (replace or each.is_unchanged)
+        if stored and is_suspect and _differ(content_or_none(each.file.path), stored.content):
+            clashes.append((each.id, stored.source.folder, each.file.source.folder))
+    if clashes:
+        image_id, theirs, ours = clashes[0]
+        more = f" The same goes for {len(clashes) - 1:,} more." if len(clashes) > 1 else ""
+        raise ConflictError(
+            f"The store's {image_id} came from {theirs}, and {ours} has another image under that id.{more}\n"
+            "Keep both with --name NEW, which begins the new ids with NEW, or give up the stored ones with --replace."
+        )
+    return inputs
+
+
+def _with_ids(files: Iterable[FoundFile], snapshot: Snapshot) -> Iterator[Input]:
+    """A file that the store knows keeps its id, through whichever folder it is reached."""
+    catalog = snapshot.catalog
+    sources_at = defaultdict(list)
+    for source in snapshot.manifest.sources:
+        sources_at[source.folder].append(source)
+
+    @cache
+    def sources_above(folder: str) -> list[Source]:
+        parent = os.path.dirname(folder)
+        return sources_at.get(folder, []) + (sources_above(parent) if parent != folder else [])
+
+    for file in files:
+        folder, name = os.path.split(printable(file.path))
+        folders = (folder, *map(printable, file.other_folders))
+        for source, path in ((each, f"{at}/{name}") for at in folders for each in sources_above(at)):
+            stored = _entry(catalog, id_under(source, path))
+            if stored and stored.source == source:
+                yield Input(stored.id, file._replace(source=source), stored)
+                break
+        else:
+            yield Input(file.id, file, _entry(catalog, file.id))
+
+
+def _entry(catalog: Catalog, image_id: str) -> ImageEntry | None:
+    position = catalog.position(image_id)
+    return None if position is None else catalog.entry(position)
+
+
+def content_or_none(path: str) -> bytes | None:
+    try:
+        return content_digest(read_image_file(path))
+    except ImageError:
+        return None  # it replaces nothing, and is reported with the other failures
+
+
+def _differ(first: bytes | None, second: bytes | None) -> bool:
+    return first is not None and second is not None and first != second

@@ -1,0 +1,220 @@
+"""The extract job: image files in, published shards out."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from featshard.compute.resources import Device, Precision, Resources
+from featshard.extract.concepts.recipe import ConceptRecipe
+from featshard.extract.images import is_image_file
+from featshard.extract.recipe import Recipe, make_recipe
+from featshard.extract.settings import GROUPS, ModelSettings, Selection
+from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
+from featshard.pipelines.execution.scheduler import MOST_ITEMS
+from featshard.pipelines.extraction import disk_space
+from featshard.pipelines.extraction.collector import collector_paused
+from featshard.pipelines.extraction.given_boxes import BoxSource, GivenBoxes
+from featshard.pipelines.extraction.identity import Input, identify
+from featshard.pipelines.extraction.planning import Cache, Plan, WorkItem
+from featshard.pipelines.extraction.scanning import check_sources, printable, scan
+from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
+from featshard.pipelines.paths import PathLike, user_path, user_paths
+from featshard.pipelines.reporting import Reporter, format_bytes
+from featshard.store.errors import FeatshardError
+from featshard.store.layout.manifest import Source, is_store
+from featshard.store.layout.shards import SealedShard
+from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.writer import StoreWriter, open_writer
+
+SAMPLES_PER_SOURCE = 3
+PUBLISH_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class ExtractionReport:
+    extracted: int
+    cached: int  # stored already, under this name or another
+    failed: int
+    seconds: float
+    failures: list[Failure]
+
+
+def extract(
+    sources: PathLike | Sequence[PathLike],
+    store: PathLike,
+    *,
+    preset: str = "paper",
+    features: Sequence[str] = GROUPS,
+    detector: str | None = None,
+    detector_weights: PathLike | None = None,
+    detector_size: tuple[int, int] | None = None,
+    selection: Selection | None = None,
+    boxes: BoxSource | None = None,
+    backbone: str | None = None,
+    backbone_weights: PathLike | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    name: str | None = None,
+    replace: bool = False,
+    reporter: Reporter | None = None,
+) -> ExtractionReport:
+    """Add the features of every image under `sources` to `store`, computing only what it lacks.
+
+    The arguments are the options of `featshard extract`. An image that cannot be read is listed in the
+    report; anything that stops the whole job raises `FeatshardError` and keeps the finished work.
+    """
+    started = time.monotonic()
+    paths = user_paths(sources)
+    check_sources(paths, name)
+    resources = Resources(device, precision, workers, address)
+    with collector_paused():
+        files = list(scan(paths, name))
+    if not any(file.named or is_image_file(file.path) for file in files):
+        raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
+    settings = ModelSettings(
+        preset=preset,
+        features=tuple(features.split(",") if isinstance(features, str) else features),
+        detector=detector,
+        detector_weights=None if detector_weights is None else user_path(detector_weights),
+        detector_size=detector_size,
+        selection=selection,
+        given_boxes=boxes is not None,
+        backbone=backbone,
+        backbone_weights=None if backbone_weights is None else user_path(backbone_weights),
+    )
+    given_boxes = None if boxes is None else GivenBoxes(boxes)
+    root = user_path(store)
+    may_be_trained = "concepts" in settings.features and is_store(root)
+    recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if may_be_trained else None)
+    with open_writer(root, create=True) as writer:
+        for version in recipe.versions.values():
+            writer.declare(version)
+        recipe = recipe.only(settings.features)
+        inputs = identify(files, writer.at_opening, replace=replace)
+        if given_boxes:
+            inputs = _with_boxes(inputs, given_boxes)
+        cache = Cache(writer.at_opening, recipe.versions, float32_only=precision == "float32")
+        with closing(Plan(inputs, writer.at_opening, recipe.versions, cache)) as plan:
+            run = _Extraction(writer, recipe, plan, reporter or Reporter())
+            run.forget_failures(inputs, paths)
+            if run.look_ahead():
+                job = ShardJob(recipe.only(plan.records_to_make()), device, precision, writer.scratch, _samples(inputs))
+                run.compute(job, resources)
+            run.publish()
+    return ExtractionReport(plan.extracted, plan.cached, len(plan.failures), time.monotonic() - started, plan.failures)
+
+
+class _Extraction:
+    """Joins the plan, the workers and the store. It is the scheduler's ledger."""
+
+    def __init__(self, writer: StoreWriter, recipe: Recipe, plan: Plan, reporter: Reporter) -> None:
+        self._writer, self._recipe, self._plan, self._reporter = writer, recipe, plan, reporter
+        self._killers: set[str] = set()
+        self._published_at = time.monotonic()
+
+    def forget_failures(self, inputs: Sequence[Input], sources: Sequence[Path]) -> None:
+        """Those under these sources are about to be tried again, or their files are gone."""
+        if failures := self._writer.at_opening.failures():
+            ids = {each.id for each in inputs}
+            folders = tuple(os.path.join(printable(os.path.realpath(source)), "") for source in sources)
+            kept = [each for each in failures if each.id not in ids and not f"{each.path}/".startswith(folders)]
+            self._killers = {each.path for each in set(failures).difference(kept) if each.killed_worker}
+            self._writer.replace_failures(kept)
+
+    def look_ahead(self) -> bool:
+        """Read enough files to know whether there is work, and whether it fits the disk."""
+        while len(self._plan.ready) < MOST_ITEMS and self._read_more():
+            pass
+        if not self._plan.ready:
+            return False
+        least, most = self._check_room()
+        size = format_bytes(most) if least == most else f"{format_bytes(least)} to {format_bytes(most)}"
+        bound = "" if self._plan.is_fully_read else "up to "
+        self._reporter.message(
+            f"Images to extract: {bound}{self.remaining():,} of {self._plan.total:,}. Expected size: {size}."
+        )
+        return True
+
+    def compute(self, job: ShardJob, resources: Resources) -> None:
+        self.publish()
+        # A job that died without cleaning up may have met an image that kills whoever decodes it.
+        risky = bool(self._killers) or self._writer.last_writer_was_killed
+        before, total = self._plan.settled, self._plan.total
+        execute(
+            job,
+            self,
+            self._writer.scratch,
+            self._reporter,
+            lambda in_hand: self._reporter.progress(
+                "Extracting", self._plan.settled + in_hand - before, total - before
+            ),
+            resources,
+            worth_ray=risky or self.remaining() >= RAY_FROM_IMAGES,
+        )
+
+    def publish(self, shards: Sequence[SealedShard] = ()) -> None:
+        self._writer.publish(shards, *self._plan.take_news())
+        self._published_at = time.monotonic()
+
+    def items(self) -> Iterator[WorkItem]:
+        return self._plan.work()
+
+    def remaining(self) -> int:
+        return max(self._plan.records_to_make().values(), default=0)
+
+    def killed_a_worker_before(self, item: WorkItem) -> bool:
+        return printable(item.path) in self._killers
+
+    def record(self, items: list[WorkItem], output: ShardOutput) -> None:
+        for item, outcome in zip(items, output.outcomes, strict=True):
+            if isinstance(outcome, str):
+                self._plan.fail(item, outcome)
+            else:
+                self._plan.succeed(item, outcome)
+        self.publish(output.shards)
+        self._check_room()
+
+    def record_killer(self, item: WorkItem, reason: str) -> None:
+        self._plan.fail(item, reason, killed_worker=True)
+        self.publish()
+
+    def _read_more(self) -> bool:
+        if time.monotonic() - self._published_at > PUBLISH_SECONDS:
+            self.publish()
+        self._reporter.progress("Reading files", self._plan.settled + len(self._plan.ready), self._plan.total)
+        return self._plan.read_more()
+
+    def _check_room(self) -> tuple[int, int]:
+        while True:
+            records = self._plan.records_to_make()
+            least, most = disk_space.expected_bytes(self._writer.manifest, self._recipe.versions, records)
+            if disk_space.has_room(self._writer.root, least):
+                return least, most
+            if not self._read_more():  # unread files may turn out to be copies, which need no room
+                self.publish()
+                raise disk_space.no_room(self._writer.root, least)
+
+
+def _with_boxes(inputs: Sequence[Input], given: GivenBoxes) -> list[Input]:
+    by_id = given.for_images([each.id for each in inputs])
+    return [
+        each._replace(boxes=by_id[each.id])
+        if each.id in by_id
+        else each._replace(file=each.file._replace(error=each.file.error or "--boxes does not list it"))
+        for each in inputs
+    ]
+
+
+def _samples(inputs: Sequence[Input]) -> list[list[str]]:
+    by_source: dict[Source, list[str]] = defaultdict(list)
+    for each in inputs:
+        paths = by_source[each.file.source]
+        if len(paths) < SAMPLES_PER_SOURCE and os.access(each.file.path, os.R_OK):
+            paths.append(each.file.path)
+    return [paths for paths in by_source.values() if paths]

@@ -1,0 +1,99 @@
+"""Finds the files under the user's sources, and the ids that they would get."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from featshard.store.errors import FeatshardError
+from featshard.store.layout.manifest import SHARDS, Source
+from featshard.store.writer import LOCK
+
+# Thumbnails that archivers and file servers leave among photographs.
+SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
+
+
+class FoundFile(NamedTuple):
+    path: str
+    source: Source
+    stamp: int
+    other_folders: tuple[str, ...] = ()  # the same folder, through or past symbolic links
+    named: bool = False  # given as a source itself, so it is never passed over
+    error: str | None = None  # why it will fail, if that is known without reading it
+
+    @property
+    def id(self) -> str:
+        return id_under(self.source, printable(self.path))
+
+
+def printable(path: str) -> str:
+    """Bytes that are not UTF-8 become escapes, so that ids can be printed and put in JSON."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def id_under(source: Source, path: str) -> str:
+    return f"{source.name}/{path.removeprefix(source.folder).lstrip('/')}"
+
+
+def check_sources(sources: Sequence[Path], name: str | None) -> None:
+    if not sources:
+        raise FeatshardError("Give at least one folder or image.")
+    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
+        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
+    for source in sources:
+        if not source.exists():
+            raise FeatshardError(f"{printable(str(source))} does not exist.")
+
+
+def scan(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
+    """Every file once, in a fixed order, without reading any."""
+    seen: set[str] = set()
+    for given in sources:
+        folder = given if given.is_dir() else given.parent
+        real_folder = os.path.realpath(folder)
+        own_name = os.path.basename(os.path.abspath(folder)) or "root"
+        source = Source(name or printable(own_name), printable(real_folder))
+        if given.is_dir():
+            files = _walk(real_folder, os.path.abspath(folder), source, ancestors=frozenset())
+        else:
+            path = os.path.join(real_folder, given.name)
+            files = iter([FoundFile(path, source, file_stamp(path), (os.path.abspath(folder),), named=True)])
+        for file in files:
+            if file.path not in seen:
+                seen.add(file.path)
+                yield file
+
+
+def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str]) -> Iterator[FoundFile]:
+    real_folder = os.path.realpath(folder)
+    if real_folder in ancestors:  # a link that loops
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = {entry.name: entry for entry in listing if not entry.name.startswith(".")}
+    except OSError as error:
+        yield FoundFile(folder, source, 0, named=True, error=f"the folder cannot be read: {error.strerror}")
+        return
+    if SHARDS in entries and LOCK in entries:  # a store
+        return
+    other_folders = tuple(each for each in (real_folder, as_given) if each != folder)
+    for name, entry in sorted(entries.items()):
+        is_link = entry.is_symlink()
+        if os.path.isdir(entry) if is_link else entry.is_dir():
+            if name not in SYSTEM_FOLDERS:
+                yield from _walk(entry.path, os.path.join(as_given, name), source, ancestors | {real_folder})
+        elif is_link or entry.is_file():
+            yield FoundFile(entry.path, source, file_stamp(os.path.join(real_folder, name)), other_folders)
+
+
+def file_stamp(path: str) -> int:
+    """The change time catches an edit that keeps the size and puts the modification time back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0  # reading it will give the reason
+    return xxh3_64_intdigest(
+        b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    )

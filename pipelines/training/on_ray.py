@@ -1,0 +1,112 @@
+"""Data-parallel training on Ray actors. Import it only inside a `ray_session`."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+
+from featshard.captioner.training.checkpoint import Epoch
+from featshard.captioner.training.team import Team
+from featshard.pipelines.execution.placement import Placement, place_workers
+from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS
+from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.training.worker import TrainingJob, captioner_runtime
+from featshard.store.backends.opening import is_url
+from featshard.store.errors import FeatshardError
+
+ATTEMPTS = 3
+POLL_SECONDS = 0.5
+
+
+class TrainerProcess:
+    def __init__(self) -> None:
+        self._step: tuple[str, int, int] | None = None
+        self._epochs: list[Epoch] = []
+
+    def check_access(self, job: TrainingJob) -> None:
+        store = job.store.location
+        if not ((is_url(store) or os.access(store, os.R_OK)) and os.access(job.run.folder, os.W_OK)):
+            raise FeatshardError(
+                f"The worker on {socket.gethostname()} cannot read {store} or write to {job.run.folder}. "
+                "Every node needs both at the same paths as this one, on a shared file system."
+            )
+
+    def train(self, job: TrainingJob, team: Team, cores: int, meeting_file: Path, on_one_machine: bool) -> None:
+        torch.set_num_threads(cores)
+        if on_one_machine:
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
+                "lo" if sys.platform == "linux" else "lo0"
+            )
+        backend = "nccl" if captioner_runtime(job.device, job.precision).on_gpu else "gloo"
+        # Through a file: torch's TCP rendezvous listens on every interface.
+        store = torch.distributed.FileStore(str(meeting_file), team.size)
+        torch.distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size)
+        job.work(team, lambda *step: setattr(self, "_step", step), self._epochs.append)
+        torch.distributed.destroy_process_group()
+
+    def news(self) -> tuple[tuple[str, int, int] | None, list[Epoch]]:
+        return self._step, [self._epochs.pop(0) for _ in range(len(self._epochs))]
+
+
+def train_on_ray(job: TrainingJob, workers: int | None, reporter: Reporter, on_epoch: Callable[[Epoch], None]) -> None:
+    """When a worker is lost, all start again from the last checkpoint, a bounded number of times."""
+    for attempt in range(1, ATTEMPTS + 1):
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        placement = place_workers([node["Resources"] for node in nodes], job.device, workers)
+        if 0 < placement.gpus < 1:
+            raise FeatshardError(f"--workers {workers}: training takes one worker for each GPU, and there are fewer.")
+        reporter.message(placement.describe())
+        try:
+            return _attempt(
+                job, placement, len({node["NodeManagerAddress"] for node in nodes}) == 1, reporter, on_epoch
+            )
+        except (RayActorError, OutOfMemoryError, RayTaskError) as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, FeatshardError | OSError):
+                raise cause from None
+            # A RuntimeError is how the others learn of a lost worker.
+            if isinstance(error, RayTaskError) and not isinstance(cause, RuntimeError):
+                raise
+            problem = str(cause or error).strip().splitlines()[0]
+            if attempt == ATTEMPTS:
+                raise FeatshardError(f"Training failed {ATTEMPTS} times. The last time: {problem}") from error
+            reporter.message(f"A worker was lost; going on from the last checkpoint. {problem}")
+
+
+def _attempt(
+    job: TrainingJob, placement: Placement, on_one_machine: bool, reporter: Reporter, on_epoch: Callable[[Epoch], None]
+) -> None:
+    actor_class: Any = ray.remote(TrainerProcess)
+    options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "max_concurrency": 2}
+    actors = [actor_class.options(**options).remote() for _ in range(placement.workers)]
+    meeting_file, shared_job = job.run.folder / f".meeting.{secrets.token_hex(4)}.draft", ray.put(job)
+    try:
+        checks = [actor.check_access.remote(shared_job) for actor in actors]
+        if ray.wait(checks, num_returns=len(checks), timeout=NO_WORKER_SECONDS)[1]:
+            raise FeatshardError(f"Ray has no room for {placement.workers} workers; `ray status` shows what is free.")
+        ray.get(checks)
+        running = [
+            actor.train.remote(
+                shared_job, Team(rank, len(actors)), max(1, int(placement.cpus)), meeting_file, on_one_machine
+            )
+            for rank, actor in enumerate(actors)
+        ]
+        while running:
+            ended, running = ray.wait(running, timeout=POLL_SECONDS)
+            ray.get(ended)
+            step, epochs = ray.get(actors[0].news.remote())
+            for epoch in epochs:
+                on_epoch(epoch)
+            if step:
+                reporter.progress(*step)
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+        meeting_file.unlink(missing_ok=True)

@@ -1,0 +1,118 @@
+"""Reads from a store exactly the features that a run was trained on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featshard.captioner.features import model_features
+from featshard.captioner.run_folder import CONCEPT_DETECTOR, Run
+from featshard.extract.concepts.detector import ConceptDetector
+from featshard.extract.concepts.recipe import ConceptRecipe
+from featshard.extract.grid_pooling import in_unit_square, pool_boxes
+from featshard.store import FeatshardError, FeatureStore, NotFoundError
+from featshard.store.layout.records import Arrays
+from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.threads import map_ahead
+from featshard.store.wording import examples
+
+GRIDS_AT_ONCE = 4
+
+
+def concept_recipe(run: Run) -> ConceptRecipe | None:
+    """The run's own copy of its trained concept detector."""
+    version, path = run.description.features.get("concepts"), run.folder / CONCEPT_DETECTOR
+    if version is None or "inputs" not in version.recipe:
+        return None
+    if not path.exists() or (recipe := ConceptRecipe.read(path)).version().id != version.id:
+        raise FeatshardError(f"{path} is missing, or is not the detector that the run was trained with.")
+    return recipe
+
+
+def stored_versions(run: Run) -> dict[str, Version]:
+    """What a store must have for the run. Trained concepts need not be there: the run can make them."""
+    versions = dict(run.description.features)
+    if recipe := concept_recipe(run):
+        del versions["concepts"]
+        versions |= recipe.description.inputs
+    return versions
+
+
+def check_same_recipe(run: Run, wanted: Version, offered: Version, where: object) -> None:
+    if offered.id != wanted.id:
+        lines = describe_differences(wanted.recipe, offered.recipe, "in the run", "there")
+        raise FeatshardError(f"{run.folder} was trained on other {wanted.group} than those of {where}:{lines}")
+
+
+def require_images(store: FeatureStore, version: Version, ids: Sequence[str]) -> None:
+    stored = set(store.ids(version.id))
+    if missing := [image for image in ids if image not in stored]:
+        raise FeatshardError(
+            f"{store.location} has no {version.group} for {examples(missing)}. `featshard extract` adds them."
+        )
+
+
+class RunFeatures:
+    def __init__(self, run: Run, store: FeatureStore) -> None:
+        self.run, self._needed = run, stored_versions(run)
+        self.read_from(store)
+
+    def read_from(self, store: FeatureStore) -> None:
+        for group, version in self._needed.items():
+            try:
+                store.version(version.id)
+            except NotFoundError:
+                check_same_recipe(self.run, version, store.version(group), store.location)
+        self.store = store
+
+    def require(self, ids: Sequence[str]) -> None:
+        for version in self._needed.values():
+            require_images(self.store, version, ids)
+
+    def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
+        model = self.run.description.model
+        groups = [group for group in model.groups if group != "grid" or model.is_sda]
+        batches = {group: self._batch(ids, group) for group in groups}
+        if model.add_grid:
+            batches["regions"]["grid_at_boxes"] = self._grid_at_boxes(ids, batches["regions"]["boxes"])
+        return batches
+
+    def tensors(self, ids: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+        return model_features(self.batches(ids), self.run.description.inputs, device) if ids else {}
+
+    def prefetched(self, batches: Iterable[list[str]], device: torch.device) -> Iterator[dict[str, Tensor]]:
+        return map_ahead(
+            lambda ids: self.tensors(ids, device), batches, threads=2 if device.type == "cuda" else 1, ahead=2
+        )
+
+    def _grid_at_boxes(self, ids: Sequence[str], boxes: np.ndarray) -> np.ndarray:
+        """A few images at a time, since a batch of grids is far larger than the processor's cache."""
+        version = self._needed["grid"]
+        pooled = torch.empty((*boxes.shape[:2], version.fields[0].shape[-1]), dtype=torch.float16)
+        for start in range(0, len(ids), GRIDS_AT_ONCE):
+            for row, grid in enumerate(self.store.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
+                info, cells = self.store.image(ids[row]), torch.from_numpy(grid["features"]).float()
+                pooled[row] = pool_boxes(cells, in_unit_square(boxes[row], (info.width, info.height)))
+        return pooled.numpy()
+
+    def _batch(self, ids: Sequence[str], group: str) -> Arrays:
+        try:
+            return self.store.batch(ids, self.run.description.features[group].id)
+        except NotFoundError:
+            if group in self._needed:
+                raise
+        made = [self._concepts_of(image) for image in ids]
+        return {field: np.stack([each[field] for each in made]) for field in ("words", "scores")}
+
+    def _concepts_of(self, image: str) -> Arrays:
+        recipe, detector = self._detector
+        info = self.store.image(image)
+        inputs = {group: self.store.get(image, version.id) for group, version in recipe.description.inputs.items()}
+        return detector(inputs, info.digest, (info.width, info.height))
+
+    @cached_property
+    def _detector(self) -> tuple[ConceptRecipe, ConceptDetector]:
+        recipe = ConceptRecipe.read(self.run.folder / CONCEPT_DETECTOR)
+        return recipe, ConceptDetector(recipe)

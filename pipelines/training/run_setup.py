@@ -1,0 +1,125 @@
+"""Describes a run from a store and a data set, and claims its folder."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from featshard.captioner import run_folder
+from featshard.captioner.config import Inputs, ModelConfig, Schedule
+from featshard.captioner.data import SPLITS, Dataset, Vocabulary, split_words
+from featshard.captioner.run_folder import Run, RunDescription
+from featshard.captioner.training.checkpoint import read_position
+from featshard.extract.concepts.recipe import NOUN, PARTS_OF_SPEECH, ConceptRecipe
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.files import write_atomically
+from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.locks import exclusively
+from featshard.store.wording import examples
+
+LOCK = ".lock"
+
+
+def describe_run(
+    store: FeatureStore, dataset: Dataset, model: ModelConfig, schedule: Schedule, seed: int
+) -> RunDescription:
+    vocabulary = dataset.vocabulary()
+    features = {group: store.version(group) for group in model.groups}
+    if model.name == "sda" and not features["regions"].has_field("labels"):
+        raise FeatshardError(f"sda needs the regions' labels, and {store.location} was imported without them.")
+    inputs = Inputs(
+        tokens=len(vocabulary),
+        channels={group: each.fields[0].shape[-1] for group, each in features.items() if group != "concepts"},
+        labels=len(store.names("regions", "labels")) if model.name == "sda" else 0,
+        concept_rows=_concept_rows(features["concepts"], vocabulary) if "concepts" in features else [],
+    )
+    digest = hashlib.sha256()
+    for image in dataset.images:
+        digest.update(store.image(image.id).digest + msgspec.json.encode([image.split, image.captions]))
+    words = list(vocabulary.words)
+    return RunDescription(
+        model=model,
+        schedule=schedule,
+        seed=seed,
+        data_sha256=digest.hexdigest(),
+        inputs=inputs,
+        words=words,
+        features=features,
+    )
+
+
+def refuse_leaks(store: FeatureStore, dataset: Dataset, concepts: ConceptRecipe) -> None:
+    learned_from = concepts.learned_from()
+    held_out = (image.id for image in dataset.images if image.split != "train")
+    if leaked := [image for image in held_out if store.image(image).digest in learned_from]:
+        raise FeatshardError(
+            f"The concept detector of {store.location} learned from the captions of {len(leaked):,} of these "
+            f"validation and test images ({examples(leaked)}). Run `featshard train-concepts` with the same splits."
+        )
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[Run | None]:
+    """Lock a run's folder. Gives the run that is there already, if any."""
+    if folder.is_file():
+        raise FeatshardError(f"{folder} is a file. A run is a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    names = {path.name for path in folder.iterdir()}
+    if not names & {run_folder.DESCRIPTION, LOCK} and any(not name.startswith(".") for name in names):
+        raise FeatshardError(f"{folder} holds other files. Give a new or empty folder for the run.")
+    with exclusively(folder / LOCK, f"Another job is training {folder}."):
+        for draft in folder.glob(".*.draft"):
+            draft.unlink()
+        yield Run.open(folder) if (folder / run_folder.DESCRIPTION).exists() else None
+
+
+def begin_run(run: Run, dataset: Dataset, concepts: ConceptRecipe | None) -> None:
+    splits = {split: [image.id for image in dataset.split(split)] for split in SPLITS}
+    write_atomically(run.folder / run_folder.SPLITS, msgspec.json.encode(splits))
+    if concepts:
+        write_atomically(run.folder / run_folder.CONCEPT_DETECTOR, concepts.file.here().read_bytes())
+    write_atomically(run.folder / run_folder.DESCRIPTION, msgspec.json.encode(run.description))
+
+
+def resumed(existing: Run, wanted: RunDescription) -> RunDescription:
+    """What goes on in a folder that holds a run. It keeps its concepts if the store has newer ones, and
+    its self-critical settings can change until that stage has begun. Any other difference is refused."""
+    stored = existing.description
+    if (existing.folder / run_folder.WEIGHTS).exists() and not (existing.folder / run_folder.CHECKPOINT).exists():
+        raise FeatshardError(
+            f"{existing.folder} holds a trained run without its {run_folder.CHECKPOINT}. Give a new folder."
+        )
+    if "concepts" in stored.features and "concepts" in wanted.features:
+        features = wanted.features | {"concepts": stored.features["concepts"]}
+        wanted = replace(
+            wanted, features=features, inputs=replace(wanted.inputs, concept_rows=stored.inputs.concept_rows)
+        )
+    if read_position(existing.folder / run_folder.CHECKPOINT).stage == "xe":
+        stored = replace(
+            stored, schedule=replace(stored.schedule, scst=wanted.schedule.scst, baseline=wanted.schedule.baseline)
+        )
+    if lines := describe_differences(_settings(stored), _settings(wanted), "there", "now"):
+        raise FeatshardError(
+            f"{existing.folder} holds another run:{lines}\nResume it with its own settings, or give a new folder."
+        )
+    return stored
+
+
+def _settings(run: RunDescription) -> dict[str, object]:
+    features = {group: version.id for group, version in run.features.items()}
+    settings = {"model": run.model, "schedule": run.schedule, "seed": run.seed, "images and captions": run.data_sha256}
+    return {**msgspec.to_builtins(settings), "features": features}
+
+
+def _concept_rows(concepts: Version, vocabulary: Vocabulary) -> list[int]:
+    """A class such as "dining table" shares the embedding of its last word."""
+    names = concepts.names["words"]
+    rows, unused = [], len(vocabulary)
+    for words, part in zip(split_words(names), concepts.names.get(PARTS_OF_SPEECH, [NOUN] * len(names)), strict=True):
+        row = vocabulary.ids.get(words[-1] if words else "", unused) if part == NOUN else -1
+        unused += row == unused
+        rows.append(row)
+    return rows

@@ -1,0 +1,1 @@
+"""The files that a store consists of, and what their bytes mean."""

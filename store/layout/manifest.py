@@ -1,0 +1,181 @@
+"""The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
+from featshard.store.files import MISSING, read_problem, replace_durably
+from featshard.store.layout.versions import Version
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SHARDS = "shards"
+INDEX = "index"
+SPARE = "spare"  # holds a second copy of the manifest and the index, which cannot be computed again
+_HEAD = b'{"checksum":"%b",'
+_HEAD_SIZE = len(_HEAD % bytes(16))
+
+# A manifest may come from another machine, and these become the names of files.
+FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\Z")]
+
+
+class Part(msgspec.Struct, frozen=True):
+    """The committed beginning of an append-only file."""
+
+    name: FileName
+    size: int
+    checksum: str
+
+
+Log = tuple[Part, ...]
+
+
+class Shard(msgspec.Struct, frozen=True):
+    records: int
+    size: int
+    checksum: str
+    device: str
+    precision: str
+
+
+def least_exact(precisions: Iterable[str]) -> str:
+    """The precision of a record that is made from others."""
+    return min(set(precisions) - {"float32"}, default="float32")
+
+
+class Series(msgspec.Struct, frozen=True):
+    """The shards of one version, by number, and the log of where each record lies in them."""
+
+    version: Version
+    shards: dict[int, Shard] = {}
+    locations: Log = ()
+    attachments: dict[str, Part] = {}  # whole files that belong to the version, such as a trained detector
+
+
+class Source(msgspec.Struct, frozen=True):
+    """A folder that images came from, or another tool's file of features. Their ids begin with `name`."""
+
+    name: str
+    folder: str
+    imported: bool = False
+
+    def path_of(self, image_id: str) -> Path | None:
+        if self.imported:
+            return None
+        return Path(self.folder, image_id.removeprefix(f"{self.name}/"))
+
+
+class Manifest(msgspec.Struct, frozen=True, dict=True):
+    format: int = FORMAT
+    id: str = ""  # random; a mirror has its origin's
+    is_mirror: bool = False
+    generation: int = 0
+    next_shard: int = 1
+    current: dict[str, str] = {}  # group -> version id
+    sources: tuple[Source, ...] = ()
+    ids: Log = ()
+    images: Log = ()
+    failures: Log = ()
+    series: dict[FileName, Series] = {}  # by version id
+
+    @property
+    def state(self) -> tuple[str, int]:
+        """Changes with every change of the store."""
+        return self.id, self.generation
+
+    def version_id(self, group: str) -> str:
+        """The current version of a group. A version's own id stands for itself."""
+        version_id = self.current.get(group, group)
+        if version_id not in self.series:
+            raise NotFoundError(f"The store has no {group!r}. Its groups: {', '.join(self.current) or 'none'}.")
+        return version_id
+
+    def parts(self) -> list[Part]:
+        of_series = (part for each in self.series.values() for part in (*each.locations, *each.attachments.values()))
+        return [*self.ids, *self.images, *self.failures, *of_series]
+
+    @cached_property
+    def files(self) -> Mapping[str, Part | Shard]:
+        """Every listed file, by its path in the store, without the spare copies."""
+        files: dict[str, Part | Shard] = {f"{INDEX}/{part.name}": part for part in self.parts()}
+        for version_id, series in self.series.items():
+            files.update((shard_file(version_id, number), shard) for number, shard in series.shards.items())
+        return files
+
+
+class _FormatOnly(msgspec.Struct):
+    format: int
+
+
+def shard_file(version_id: str, number: int) -> str:
+    return f"{SHARDS}/{version_id}/{number:08d}.lmdb"
+
+
+def copies(root: Path, name: str) -> tuple[Path, Path]:
+    return root / name, root / SPARE / name
+
+
+def is_store(root: Path) -> bool:
+    return any(path.exists() for path in copies(root, MANIFEST))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """JSON whose first member is the checksum of all that follows it."""
+    rest = msgspec.json.encode(manifest)[1:]
+    return _HEAD % xxh3_64_hexdigest(rest).encode() + rest
+
+
+def decode_manifest(text: bytes, origin: object) -> Manifest:
+    try:
+        if text[:_HEAD_SIZE] != _HEAD % xxh3_64_hexdigest(text[_HEAD_SIZE:]).encode():
+            raise msgspec.DecodeError("it differs from its checksum")
+        if (found := msgspec.json.decode(text, type=_FormatOnly).format) != FORMAT:
+            raise FeatshardError(f"{origin} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+        return msgspec.json.decode(text, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise DamagedStoreError(f"{origin} is damaged, or is not a feature store's manifest: {error}.") from None
+
+
+def read_manifest(root: Path) -> Manifest:
+    """From the first intact copy."""
+    damage = None
+    for path in copies(root, MANIFEST):
+        try:
+            return decode_manifest(path.read_bytes(), path)
+        except OSError as error:
+            if (problem := read_problem(error)) != MISSING:
+                damage = damage or DamagedStoreError(f"{path} {problem}.")
+        except DamagedStoreError as error:
+            damage = damage or error
+    cause = f"it has no {MANIFEST}" if root.exists() else "it does not exist"
+    raise damage or FeatshardError(f"{root} is not a feature store: {cause}.")
+
+
+def inspect_manifests(root: Path) -> tuple[Manifest | None, dict[Path, str]]:
+    """The newest intact copy, and the problems of those that are not intact. The spare is ahead after a kill, or if
+    an older manifest was put back; all that it lists was on the disk before it."""
+    intact, problems = [], {}
+    for path in copies(root, MANIFEST):
+        try:
+            intact.append(decode_manifest(path.read_bytes(), path))
+        except OSError as error:
+            problems[path] = read_problem(error)
+        except DamagedStoreError:
+            problems[path] = "differs from its checksum"
+    of_this_store = [each for each in intact if each.id == intact[0].id]
+    return max(of_this_store, key=lambda each: each.generation, default=None), problems
+
+
+def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:
+    """The spare first, so that it never lacks anything that a reader has seen."""
+    text, paths = encode_manifest(manifest), copies(root, MANIFEST)[::-1]
+    drafts = [scratch / f"{number}.{MANIFEST}" for number in range(len(paths))]
+    for draft in drafts:  # a full disk stops it here, with both copies as they were
+        draft.write_bytes(text)
+    for draft, path in zip(drafts, paths, strict=True):
+        replace_durably(draft, path)

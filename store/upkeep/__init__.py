@@ -1,0 +1,1 @@
+"""Checking, comparing, tidying and copying stores."""

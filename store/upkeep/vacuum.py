@@ -1,0 +1,118 @@
+"""Merges small shards and drops superseded records. Readers carry on meanwhile."""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.store.errors import NotFoundError
+from featshard.store.layout.manifest import INDEX, SHARDS, SPARE, Manifest, Series
+from featshard.store.layout.shards import ShardWriter
+from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.writer import StoreWriter, open_writer
+
+TARGET_SHARD_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class StoreSize:
+    shards: int
+    records: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class VacuumReport:
+    before: StoreSize
+    after: StoreSize
+
+
+def vacuum(root: Path, *, drop_versions: Sequence[str] = ()) -> VacuumReport:
+    """Each merged shard is published on its own, so an interrupted run keeps its progress and the
+    disk needs room for only one."""
+    with open_writer(root) as writer:
+        before = _size(writer.manifest)
+        if writer.manifest.is_mirror and not drop_versions:  # it follows its origin's merges
+            _remove_unlisted(writer)
+            return VacuumReport(before, before)
+        if unknown := [each for each in drop_versions if each not in writer.manifest.series]:
+            known = ", ".join(writer.manifest.series) or "none"
+            raise NotFoundError(f"{root} has no version {unknown[0]!r}. Its versions: {known}.")
+        for version_id in drop_versions:
+            writer.drop_version(version_id)
+        snapshot = writer.snapshot()
+        for version_id, series in snapshot.manifest.series.items():
+            live = live_records(snapshot, version_id)
+            for numbers in _merges(series, live):
+                rewrite_shards(writer, snapshot, version_id, {number: live[number] for number in numbers})
+        writer.compact_index()
+        _remove_unlisted(writer)
+        return VacuumReport(before, _size(writer.manifest))
+
+
+def live_records(snapshot: Snapshot, version_id: str) -> dict[int, NDArray[Any]]:
+    """For each shard, the locations of the records that some image still uses."""
+    places = snapshot.places(version_id)
+    live = snapshot.locations(version_id).entries[np.unique(places[places >= 0])]
+    live = live[np.lexsort((live["offset"], live["shard"]))]
+    numbers = list(snapshot.manifest.series[version_id].shards)
+    shard_column = np.ascontiguousarray(live["shard"])
+    starts, ends = (shard_column.searchsorted(numbers, side) for side in ("left", "right"))
+    return {number: live[start:end] for number, start, end in zip(numbers, starts, ends, strict=True)}
+
+
+def rewrite_shards(
+    writer: StoreWriter,
+    snapshot: Snapshot,
+    version_id: str,
+    kept: dict[int, NDArray[Any]],
+    failures: Sequence[Failure] = (),
+) -> None:
+    """Replace shards of one device and precision by a single one with the `kept` records of each."""
+    series = snapshot.manifest.series[version_id]
+    first = series.shards[next(iter(kept))]
+    merged = ShardWriter(writer.scratch, series.version, device=first.device, precision=first.precision)
+    locations = np.concatenate(list(kept.values())).tolist()
+    # Small records lie in LMDB's leaves, which every commit would copy if their keys came in any other order.
+    for location in sorted(locations, key=lambda each: each[0] if each[3] < mmap.PAGESIZE // 2 else b""):
+        merged.add(snapshot.read(version_id, location))
+    writer.publish([merged.seal()] if len(merged) else [], failures=failures, retire={version_id: kept.keys()})
+
+
+def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]]:
+    """Sets of shards that are worth writing again as one."""
+    wasteful = {number for number, shard in series.shards.items() if len(live[number]) < shard.records}
+    bins: dict[tuple[str, str], list[list[int]]] = defaultdict(lambda: [[]])
+    filled: dict[tuple[str, str], int] = defaultdict(int)
+    for number, shard in series.shards.items():
+        if number in wasteful or shard.size < TARGET_SHARD_BYTES // 2:
+            made_with = shard.device, shard.precision
+            if filled[made_with] + shard.size > TARGET_SHARD_BYTES:
+                bins[made_with].append([])
+                filled[made_with] = 0
+            bins[made_with][-1].append(number)
+            filled[made_with] += shard.size
+    for merges in bins.values():
+        yield from (numbers for numbers in merges if len(numbers) > 1 or wasteful.intersection(numbers))
+
+
+def _remove_unlisted(writer: StoreWriter) -> None:
+    """What a killed writer had moved into place, but not yet listed."""
+    listed = writer.manifest.files
+    for pattern in (f"{SHARDS}/*/*.lmdb", f"{INDEX}/*", f"{SPARE}/{INDEX}/*"):
+        for path in list(writer.root.glob(pattern)):
+            if path.relative_to(writer.root).as_posix().removeprefix(f"{SPARE}/") not in listed:
+                path.unlink()
+    for folder in writer.root.glob(f"{SHARDS}/*/"):
+        if not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _size(manifest: Manifest) -> StoreSize:
+    shards = [shard for series in manifest.series.values() for shard in series.shards.values()]
+    return StoreSize(len(shards), sum(shard.records for shard in shards), sum(shard.size for shard in shards))

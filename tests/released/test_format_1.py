@@ -1,0 +1,44 @@
+"""A store and a run as the first release wrote them. Every later release must open them whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from featshard.pipelines import caption, train
+from featshard.store import FeatureStore
+from featshard.store.upkeep.vacuum import vacuum
+from featshard.store.upkeep.verify import verify
+from tests.support.scenes import SCHEDULE, quick_config, write_store
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+
+
+@pytest.fixture
+def home(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "copy")
+
+
+def assert_whole(root):
+    store = FeatureStore.open(root)
+    assert not verify(root).damage
+    assert [failure.reason for failure in store.failures()] == ["the file is empty"]
+    for version, sums in EXPECTED["sums"].items():
+        batch = store.batch(EXPECTED["captions"], version)
+        assert {name: array.sum(dtype=np.float64) for name, array in batch.items()} == pytest.approx(sums, rel=1e-12)
+
+
+def test_the_store_reads_grows_and_vacuums(home):
+    assert_whole(home / "store")
+    vacuum(write_store(home / "store", [100]))
+    assert_whole(home / "store")
+
+
+def test_the_run_captions_and_trains_on(home):
+    captions = caption(home / "run", home / "store", precision="float32").captions
+    assert {each.image: each.caption for each in captions} == EXPECTED["captions"]
+    options = {"model": quick_config("cfg"), "schedule": SCHEDULE, "xe_epochs": 40}
+    assert train(home / "store", home / "captions.json", home / "run", **options).history[-1].stage == "scst"
