@@ -1,14 +1,17 @@
 """The photograph behind a stored image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
 
 from featshard.extract.images import ImageError, decoded, read_image_file
-from featshard.store import FeatshardError, ImageInfo
-from featshard.store.layout.catalog import content_digest
+from featshard.pipelines.extraction.scanning import file_stamp, printable
+from featshard.store import FeatshardError, FeatureStore, ImageInfo
+from featshard.store.backends.opening import is_url
+from featshard.store.layout.catalog import ImageEntry, content_digest
+from featshard.store.snapshot import Failure
 
 
 @contextmanager
@@ -30,3 +33,34 @@ def original_photo(
             yield photo
     except ImageError as error:
         raise FeatshardError(f"{path}: {error}. {way_out}") from error
+
+
+def changed_photographs(store: FeatureStore, ids: Iterable[str]) -> list[Failure]:
+    """A failure for each of these images whose file has been edited or replaced since it was extracted. Only files
+    with a new stamp are read. One that is absent or unreadable, or on a service's machine, has not changed."""
+    if is_url(store.location):
+        return []
+    catalog = store.snapshot.catalog
+    entries = (catalog.entry(catalog.resolve(image)) for image in ids)
+    reason = "it has changed since extraction; `featshard extract` on its folder brings its features up to date"
+    return [
+        Failure(entry.id, printable(str(path)), reason)
+        for entry in entries
+        if (path := entry.source.path_of(entry.id)) and _has_changed(store, entry, path)
+    ]
+
+
+def _has_changed(store: FeatureStore, entry: ImageEntry, path: Path) -> bool:
+    if file_stamp(str(path)) == entry.stamp:
+        return False
+    try:
+        content = content_digest(read_image_file(path))
+    except ImageError:
+        return False
+    if content == entry.content:
+        return False
+    # A folder that was refilled and extracted under another --name holds that name's photographs now.
+    catalog, sources = store.snapshot.catalog, store.snapshot.manifest.sources
+    inside = entry.id.removeprefix(entry.source.name)
+    others = (catalog.position(each.name + inside) for each in sources if each.folder == entry.source.folder)
+    return all(position is None or catalog.entry(position).content != content for position in others)
