@@ -23,6 +23,9 @@ _allow_unmatched = click.option(
     is_flag=True,
     help="Go on even if the store lacks more than a quarter of the caption file's images.",
 )
+ignore_folders_option = click.option(
+    "--ignore-folders", is_flag=True, help="Match images by file name where the folders in their names differ."
+)
 
 
 def caption_options(command: Command) -> Command:

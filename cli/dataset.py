@@ -1,11 +1,11 @@
 """`featshard dataset`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from featshard.cli.caption_options import caption_options
+from featshard.cli.caption_options import caption_options, ignore_folders_option
 from featshard.cli.figure_table import print_figures
 from featshard.cli.options import PATH, json_option
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 @click.command("dataset")
 @caption_options
+@ignore_folders_option
 @click.option("--store", type=PATH, metavar="STORE", help="Count only the images of this store.")
 @click.option(
     "--min-count",
@@ -25,22 +26,14 @@ if TYPE_CHECKING:
 )
 @click.option("--plot", type=PATH, metavar="PNG", help="Draw the caption lengths.")
 @json_option
-def command(
-    captions: Path,
-    splits: Path | None,
-    allow_unmatched: bool,
-    store: Path | None,
-    min_count: int,
-    plot: Path | None,
-    as_json: bool,
-) -> None:
+def command(store: Path | None, min_count: int, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Print a caption data set's splits, vocabulary and top words."""
     from featshard.captioner.data import load_dataset
     from featshard.captioner.data.statistics import describe
     from featshard.cli.terminal import print_json
 
     image_ids = None if store is None else _image_ids(store)
-    dataset = load_dataset(captions, splits, image_ids, allow_unmatched=allow_unmatched)
+    dataset = load_dataset(image_ids=image_ids, **options)
     for note in dataset.notes():
         click.echo(note, err=True)
     statistics = describe(dataset, min_count)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
+from featshard.cli.caption_options import ignore_folders_option
 from featshard.cli.figure_table import print_figures
 from featshard.cli.options import PATH, json_option
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 )
 @click.option("--resamples", default=1000, show_default=True, help="For the bootstrap; 0 turns it off.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For the bootstrap.")
+@ignore_folders_option
 @json_option
 def command(
     results: Path,
@@ -47,6 +49,7 @@ def command(
     frequencies: Literal["scored", "all"],
     resamples: int,
     seed: int,
+    ignore_folders: bool,
     as_json: bool,
 ) -> None:
     """Score captions against references.
@@ -64,13 +67,15 @@ def command(
     except FeatshardError as error:
         raise click.UsageError(str(error)) from error
     file = read_caption_file(references)
-    captions = read_results(results, file)
+    captions = read_results(results, file, ignore_folders=ignore_folders)
     outcome: Report | Comparison
     if second is None:
         outcome = report = evaluate(captions, file.references(), settings)
         rows = _report_rows(report)
     else:
-        outcome = compare(captions, read_results(second, file), file.references(), settings)
+        outcome = compare(
+            captions, read_results(second, file, ignore_folders=ignore_folders), file.references(), settings
+        )
         report, rows = outcome.first, _comparison_rows(outcome)
     for warning in report.warnings:
         click.echo(f"Warning: {warning}", err=True)

@@ -1,9 +1,23 @@
-"""The short names that find an image besides its id: file name, stem and COCO number."""
+"""The one rule for which image a name means, and the one for COCO numbers."""
 
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from enum import IntEnum
+from functools import cached_property
 
-_COCO_STEM = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{1,18})", re.ASCII | re.IGNORECASE)
+from featshard.store.errors import AmbiguousNameError
+from featshard.store.wording import examples, quoted
+
+# "photo.2" and "1.4e+05" are not "photo" and "1".
+_EXTENSION = re.compile(r"(?<=[^/])\.[a-z][a-z0-9]{1,3}$", re.IGNORECASE)
+_COCO_FILE = re.compile(r"/(?:COCO_[a-z]+\d{4}_(\d{1,18})|(\d{12}))(?:\.[a-z]\w*)?$", re.ASCII | re.IGNORECASE)
+_BARE_NUMBER = re.compile(r"(0|[1-9]\d{0,17})(?:\.0)?", re.ASCII)  # a spreadsheet may write 139.0
+_MOST_FOLDERS = 32
+
+# How well two names agree, best first. CASE and EXTENSION are what they differ in.
+Fit = IntEnum("Fit", "PATH STEM NUMBER CASE EXTENSION NONE")
 
 
 def file_name(image_id: str) -> str:
@@ -16,7 +30,128 @@ def stem(image_id: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def coco_number(image_stem: str) -> int | None:
-    """139 for `COCO_val2014_000000000139`, `000000000139` and `139`."""
-    match = _COCO_STEM.fullmatch(image_stem)
-    return int(match[1]) if match else None
+def coco_number(name: str) -> int | None:
+    """139 for `COCO_val2014_000000000139.jpg`, `val2017/000000000139.jpg` and a bare `139`; none for `139.jpg`."""
+    match = _BARE_NUMBER.fullmatch(name) or _COCO_FILE.search(as_path(name))
+    return int(match[1] or match[2]) if match else None
+
+
+def stem_number(image_stem: str) -> int | None:
+    """The number that a stem spells, whether COCO's or not, for indexes and for loaders that ask for numbers."""
+    return coco_number(image_stem.lstrip("0") or "0" if image_stem.isdecimal() else image_stem)
+
+
+def as_path(name: str) -> str:
+    """With a slash before each part, so that one path's end is whole parts of another."""
+    return unicodedata.normalize("NFC", "/" + name.replace("\\", "/").lstrip("/")).replace("/./", "/")
+
+
+def without_extension(name: str) -> str:
+    return _EXTENSION.sub("", name)
+
+
+def fit(name: str, other: str) -> Fit:
+    """Paths agree where one ends with the other. Only a COCO number reaches across folders."""
+    first, second = as_path(name), as_path(other)
+    if _nested(first, second):
+        return Fit.PATH
+    same_number = (number := coco_number(name)) is not None and number == coco_number(other)
+    if (same_number and name == str(number)) or _nested_stem(first, second):  # `139` may be COCO's, or `139.jpg`
+        return Fit.STEM
+    if same_number:
+        return Fit.NUMBER
+    first, second = first.casefold(), second.casefold()
+    if _nested(first, second) or _nested_stem(first, second):
+        return Fit.CASE
+    return Fit.EXTENSION if _nested(without_extension(first), without_extension(second)) else Fit.NONE
+
+
+def closest(name: str, images: Iterable[str], loosest: Fit = Fit.EXTENSION) -> list[str]:
+    """Those that fit best and, of them, those that share the most folders with the name."""
+    ranks = {image: (fit(name, image), -min(name.count("/"), image.count("/"))) for image in images}
+    best = min(ranks.values(), default=None)
+    return [image for image, rank in ranks.items() if rank == best and rank[0] <= loosest]
+
+
+class NameFinder:
+    """Finds the images that a file names. `source` says where `images` come from, for messages."""
+
+    def __init__(self, images: Collection[str], source: object, *, ignore_folders: bool = False) -> None:
+        self._images, self._source, self._ignore_folders = dict.fromkeys(images), source, ignore_folders
+
+    def find(self, name: str, asked_by: object) -> str | None:
+        found = [name] if name in self._images else self._fitting(name)
+        if not found and self._ignore_folders:
+            found = self._fitting_end(name)
+        if len(found) > 1:
+            raise AmbiguousNameError(
+                f"{asked_by}: {quoted(name)} fits {len(found)} images of {self._source}: "
+                f"{examples(found)}. Give enough of the path to tell them apart."
+            )
+        return found[0] if found else None
+
+    def match(self, names: Iterable[str], asked_by: object) -> dict[str, list[str]]:
+        """Each image's names. Of `1.jpg` and `1.png`, only the closer one gets an image that both would find."""
+        claims = defaultdict(list)
+        for name in names:
+            if (image := self.find(name, asked_by)) is not None:
+                claims[image].append(name)
+        for image, rivals in claims.items():
+            if len(rivals) > 1:
+                best = closest(image, rivals, Fit.NONE)
+                if any(fit(best[0], name) > Fit.CASE for name in best):
+                    raise AmbiguousNameError(f"{asked_by}: {examples(best)} all fit {quoted(image)} of {self._source}.")
+                claims[image] = [name for name in rivals if fit(best[0], name) <= Fit.CASE]
+        return dict(claims)
+
+    def folder_advice(self, unmatched: Iterable[str]) -> str:
+        """A sentence for the end of a message, if only their folders keep some of these names from an image."""
+        for name in () if self._ignore_folders else unmatched:
+            if not self._fitting(name) and (found := self._fitting_end(name)):
+                return (
+                    f" Only the file names of {quoted(name)} and {quoted(found[0])} agree. "
+                    "If they are the same image, pass --ignore-folders."
+                )
+        return ""
+
+    def _fitting(self, name: str) -> list[str]:
+        ends = list(_ends(_key(name)))
+        keys = [ends[0], *((end,) for end in ends[1:]), coco_number(name)]
+        return closest(name, (image for key in keys for image in self._index.get(key, ())))
+
+    def _fitting_end(self, name: str) -> list[str]:
+        return next(filter(None, map(self._fitting, _ends(as_path(name)))), [])
+
+    @cached_property
+    def _index(self) -> dict[object, list[str]]:
+        """By each end of an image's path, by the whole of it (in a tuple), and by its COCO number."""
+        index: dict[object, list[str]] = defaultdict(list)
+        for image in self._images:
+            for key in {*_ends(path := _key(image)), (path,), coco_number(image)} - {None}:
+                index[key].append(image)
+        return index
+
+
+def by_spelling(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in letter case, slashes or how accents are encoded."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[as_path(name).casefold()].append(name)
+    return list(groups.values())
+
+
+def _nested(first: str, second: str) -> bool:
+    return first.endswith(second) or second.endswith(first)
+
+
+def _nested_stem(first: str, second: str) -> bool:
+    return _nested(first, without_extension(second)) or _nested(without_extension(first), second)
+
+
+def _key(name: str) -> str:
+    return without_extension(without_extension(as_path(name).casefold()))  # `a.tif` is the stem of `a.tif.jpg`
+
+
+def _ends(path: str) -> Iterator[str]:
+    parts = path.split("/")[1:][-_MOST_FOLDERS:]
+    return ("/" + "/".join(parts[start:]) for start in range(len(parts)))

@@ -1,19 +1,18 @@
 """A caption file joined with its splits and with the images of a store."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, compress, islice
 from os import PathLike
 from pathlib import Path
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
-from featshard.captioner.data.image_finder import by_spelling
-from featshard.captioner.data.matching import match_images
 from featshard.captioner.data.splits import SPLITS, Split, SplitSource, assign_splits
 from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
 from featshard.captioner.data.words import Caption, split_words
 from featshard.store.errors import FeatshardError
+from featshard.store.names import NameFinder, by_spelling
 from featshard.store.wording import counted, examples
 
 MAX_UNMATCHED_SHARE = 0.25
@@ -95,21 +94,29 @@ def load_dataset(
     image_ids: Iterable[str] | None = None,
     *,
     allow_unmatched: bool = False,
+    ignore_folders: bool = False,
 ) -> Dataset:
     """Read a caption file, split it, and keep the images that are among `image_ids`, if given.
 
     It is an error if more than a quarter of the file's images are not, unless `allow_unmatched`.
     """
     file = read_caption_file(captions)
-    assignment = assign_splits(file, None if splits is None else Path(splits))
+    assignment = assign_splits(file, None if splits is None else Path(splits), ignore_folders)
     if image_ids is None:
         image_ids = (spellings[0] for spellings in by_spelling(file.images))
     known = dict.fromkeys(image_ids)
-    matches = match_images(file, known)
+    finder = NameFinder(known, "the store", ignore_folders=ignore_folders)
+    matches = finder.match(file.images, file.path)
     matched_names = set(chain.from_iterable(matches.values()))
     missing = tuple(name for name in file.images if name not in matched_names)
-    wanted_but_missing = [name for name in missing if name in assignment.splits]
-    _check_match(file, wanted_but_missing, len(assignment.splits), known, allow_unmatched)
+    lacking, wanted = [name for name in missing if name in assignment.splits], len(assignment.splits)
+    if len(lacking) == wanted or (len(lacking) > MAX_UNMATCHED_SHARE * wanted and not allow_unmatched):
+        way_out = "\nIf the store is meant to hold only some of them, pass --allow-unmatched." * (len(lacking) < wanted)
+        raise FeatshardError(
+            f"{file.path}: {len(lacking):,} of {counted(wanted, 'image')} are not in the store."
+            f"{finder.folder_advice(lacking)}\n"
+            f"  The file names {examples(lacking)}.\n  The store has {examples(known)}.{way_out}"
+        )
 
     split_of = {
         image_id: split
@@ -136,17 +143,6 @@ def load_dataset(
         empty_captions=sum(map(len, texts)) - sum(len(image.captions) for image in images),
     )
     return Dataset(tuple(images), assignment.source, report)
-
-
-def _check_match(file: CaptionFile, missing: list[str], wanted: int, known: Collection[str], allowed: bool) -> None:
-    some_match = len(missing) < wanted
-    if some_match and (allowed or len(missing) <= MAX_UNMATCHED_SHARE * wanted):
-        return
-    way_out = "\nIf the store is meant to hold only some of them, pass --allow-unmatched." if some_match else ""
-    raise FeatshardError(
-        f"{file.path}: {len(missing):,} of {counted(wanted, 'image')} are not in the store.\n"
-        f"  The file names {examples(missing)}.\n  The store has {examples(known)}.{way_out}"
-    )
 
 
 def _one_split(file: CaptionFile, names: list[str], splits: dict[str, Split]) -> Split | None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from featshard.captioner.data.caption_file import CaptionFile
-from featshard.captioner.data.image_finder import ImageFinder, identity
 from featshard.captioner.data.text_file import read_text
 from featshard.store.errors import FeatshardError
+from featshard.store.names import NameFinder, as_path, file_name, stem_number, without_extension
 from featshard.store.wording import examples, quoted
 
 Split = Literal["train", "val", "test"]
@@ -36,16 +36,19 @@ class Assignment(NamedTuple):
     unknown_listed: tuple[str, ...] = ()
 
 
-def assign_splits(file: CaptionFile, lists_folder: Path | None) -> Assignment:
+def assign_splits(file: CaptionFile, lists_folder: Path | None, ignore_folders: bool) -> Assignment:
     if lists_folder is not None:
-        return _from_lists(file, lists_folder)
+        return _from_lists(file, lists_folder, ignore_folders)
     if any(entry.split_labels for entry in file.images.values()):
         return Assignment("file", {name: _from_labels(file, name) for name in file.images})
     return Assignment("hash", {name: _from_hash(name) for name in file.images})
 
 
 def _from_hash(name: str) -> Split:
-    digest = hashlib.sha256(identity(name).encode(errors="replace")).digest()
+    """Of what stays the same when an image is moved, converted, or renamed from COCO 2014 to 2017."""
+    stem = without_extension(file_name(as_path(name.casefold())))
+    number = stem_number(stem)
+    digest = hashlib.sha256((stem if number is None else str(number)).encode(errors="replace")).digest()
     return _SPLIT_BY_TENTH[int.from_bytes(digest[:8]) % len(_SPLIT_BY_TENTH)]
 
 
@@ -59,8 +62,8 @@ def _from_labels(file: CaptionFile, name: str) -> Split:
     )
 
 
-def _from_lists(file: CaptionFile, folder: Path) -> Assignment:
-    finder = ImageFinder(file.images, file.path)
+def _from_lists(file: CaptionFile, folder: Path, ignore_folders: bool) -> Assignment:
+    finder = NameFinder(file.images, file.path, ignore_folders=ignore_folders)
     splits: dict[str, Split] = {}
     unknown = []
     for path, split in _find_lists(folder).items():
@@ -78,6 +81,7 @@ def _from_lists(file: CaptionFile, folder: Path) -> Assignment:
         raise FeatshardError(
             f"{folder}: the lists do not fit {file.path}. They name {examples(unknown)}; "
             f"the captions are for {examples([name for name in file.images if name not in splits])}."
+            f"{finder.folder_advice(unknown)}"
         )
     return Assignment("lists", splits, tuple(unknown))
 

@@ -4,15 +4,15 @@ from collections.abc import Container
 from os import PathLike
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
-from featshard.captioner.data.image_finder import ImageFinder, by_spelling
 from featshard.store.errors import FeatshardError
+from featshard.store.names import NameFinder, by_spelling
 from featshard.store.wording import counted, examples
 
 
-def read_results(path: str | PathLike[str], references: CaptionFile) -> dict[str, str]:
+def read_results(path: str | PathLike[str], references: CaptionFile, *, ignore_folders: bool = False) -> dict[str, str]:
     """One caption for each image, under the name that the references give the image."""
     results = read_caption_file(path)
-    finder = ImageFinder(references.images, references.path)
+    finder = NameFinder(references.images, references.path, ignore_folders=ignore_folders)
     captions: dict[str, str] = {}
     first_names: dict[str, str] = {}
     unknown = []
@@ -38,6 +38,7 @@ def read_results(path: str | PathLike[str], references: CaptionFile) -> dict[str
         raise FeatshardError(
             f"{results.path}: {counted(len(unknown), 'unknown image')} of {len(results.images):,}: "
             f"{examples(unknown)}. The references in {references.path} are for {examples(references.images)}."
+            f"{finder.folder_advice(unknown)}"
         )
     _check_spellings(references, captions)
     return captions

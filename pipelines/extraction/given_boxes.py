@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from featshard.pipelines.paths import PathLike, user_path
-from featshard.store.errors import AmbiguousNameError, FeatshardError, NotFoundError
-from featshard.store.layout.catalog import Catalog
+from featshard.store.errors import FeatshardError
+from featshard.store.names import NameFinder
 
 Boxes = NDArray[np.float32]
 BoxSource = PathLike | Mapping[Any, Any]
@@ -23,30 +23,24 @@ class GivenBoxes:
     def __init__(self, source: BoxSource) -> None:
         self._origin = "boxes" if isinstance(source, Mapping) else str(source)
         by_name = source if isinstance(source, Mapping) else self._read(user_path(source))
-        self._by_name = {name: self._checked(name, boxes) for name, boxes in by_name.items()}
+        named = ((key if isinstance(key, str) else f"{key:012}", boxes) for key, boxes in by_name.items())  # COCO's
+        self._by_name = {name: self._checked(name, boxes) for name, boxes in named}
         largest = max((boxes.max(initial=0) for boxes in self._by_name.values()), default=0)
         if 0 < largest <= 1:
             raise FeatshardError(f"{self._origin}: no coordinate is above 1. Give boxes in pixels, not as fractions.")
 
     def for_images(self, ids: Sequence[str]) -> dict[str, Boxes]:
         """By id. Boxes of images that are not in this job are passed over."""
-        catalog = Catalog.of_ids(ids)
-        found: dict[str, Boxes] = {}
-        for name, boxes in self._by_name.items():
-            try:
-                image_id = catalog.id(catalog.resolve(name))
-            except AmbiguousNameError as error:
-                raise FeatshardError(f"{self._origin}: {error}") from None
-            except NotFoundError:
-                continue
-            if found.setdefault(image_id, boxes) is not boxes:
-                raise FeatshardError(f"{self._origin} lists {image_id} twice, the second time as {name!r}.")
+        found = NameFinder(ids, "this job").match(self._by_name, self._origin)
+        for image_id, names in found.items():
+            if len(names) > 1:
+                raise FeatshardError(f"{self._origin} lists {image_id} twice, the second time as {names[1]!r}.")
         if not found:
             theirs = next(iter(self._by_name), "nothing")
             raise FeatshardError(
                 f"{self._origin} names none of the images: it has {theirs!r}, and they are like {ids[0]!r}."
             )
-        return found
+        return {image_id: self._by_name[name] for image_id, [name] in found.items()}
 
     def _read(self, path: Path) -> Mapping[Any, Any]:
         try:

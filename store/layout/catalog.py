@@ -1,7 +1,6 @@
 """The store's images: their ids, their content, and where they came from."""
 
 import hashlib
-import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -65,7 +64,7 @@ def content_digest(data: bytes) -> bytes:
 
 def image_row(entry: ImageEntry, position: int, source: int) -> tuple[Any, ...]:
     stem = image_names.stem(entry.id)
-    number = image_names.coco_number(stem)
+    number = image_names.stem_number(stem)
     lookups = (_hash(entry.id), _hash(stem), NO_NUMBER if number is None else number)
     return (position, source, *lookups, entry.content, entry.boxes_digest, entry.stamp, entry.width, entry.height)
 
@@ -85,14 +84,6 @@ class Catalog:
             np.maximum.at(latest, rows["position"], np.arange(len(rows)))
             rows = rows[latest]
         self.rows: NDArray[Any] = rows
-
-    @classmethod
-    def of_ids(cls, ids: Iterable[str]) -> "Catalog":
-        """For finding images by name where there is no store."""
-        source, distinct = Source("", ""), dict.fromkeys(ids)
-        entries = (ImageEntry(image_id, source, bytes(KEY.itemsize), 0, 0, 0) for image_id in distinct)
-        rows = np.array([image_row(entry, position, 0) for position, entry in enumerate(entries)], IMAGE)
-        return cls(bytearray(encode_ids(distinct)), bytearray(rows.tobytes()), (source,))
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -127,7 +118,7 @@ class Catalog:
         """Where the image with this id, file name, stem or COCO number is."""
         if isinstance(name, str) and (position := self.position(name)) is not None:
             return position
-        candidates = self._named(name) if isinstance(name, str) else self._numbered(int(name))
+        candidates = self._named(str(name))
         if not candidates:
             raise NotFoundError(f"The store has no image {name!r}.")
         if len(candidates) > 1:
@@ -149,20 +140,17 @@ class Catalog:
         return next((each for each in earlier.tolist() if self.rows["content"][each].tobytes() == content), None)
 
     def _named(self, name: str) -> list[int]:
-        name = unicodedata.normalize("NFC", name)
-        stem = image_names.stem(name)
-        by_ending = [
-            position
-            for position in self._by_stem.positions(_hash(stem))
-            if unicodedata.normalize("NFC", f"/{self.id(position)}").endswith(f"/{name}")
-        ]
-        by_stem = [p for p in self._by_stem.positions(_hash(name)) if image_names.stem(self.id(p)) == name]
-        # `COCO_val2014_000000000139.jpg` is 2017's `000000000139.jpg`, but `1.png` is not `1.jpg`.
-        number = image_names.coco_number(stem if name.upper().startswith("COCO_") else name)
-        return by_ending or by_stem or ([] if number is None else self._numbered(number))
-
-    def _numbered(self, number: int) -> list[int]:
-        return [] if number == NO_NUMBER else self._by_number.positions(number)
+        """The index has stems as they are spelled, so letter case and extension must agree."""
+        if (number := image_names.coco_number(name)) is not None:
+            positions = self._by_number.positions(number)
+            if len(positions) == 1 and image_names.coco_number(self.id(positions[0])) == number:
+                return positions
+        else:
+            last = image_names.file_name(name.replace("\\", "/"))
+            stems = {last, stem := image_names.stem(last), image_names.stem(stem)}
+            positions = [at for each in stems for at in self._by_stem.positions(_hash(each))]
+        by_id = {self.id(position): position for position in positions}
+        return [by_id[image] for image in image_names.closest(name, by_id, image_names.Fit.NUMBER)]
 
     @cached_property
     def _by_id(self) -> "_SortedColumn":

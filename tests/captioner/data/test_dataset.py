@@ -47,7 +47,7 @@ def test_an_ambiguous_name_lists_the_candidates(captions_for):
     with pytest.raises(AmbiguousNameError, match=r"'a/1\.jpg', 'b/1\.jpg'"):
         load_dataset(captions_for("1.jpg"), image_ids=["a/1.jpg", "b/1.jpg"])
     with pytest.raises(AmbiguousNameError, match=r"'a/1\.jpg', 'b/1\.jpg' all fit"):
-        load_dataset(captions_for("a/1.jpg", "b/1.jpg"), image_ids=["c/1.jpg"])
+        load_dataset(captions_for("a/1.jpg", "b/1.jpg"), image_ids=["c/1.jpg"], ignore_folders=True)
 
 
 def test_two_spellings_are_one_image_but_another_folder_is_not(captions_for):
