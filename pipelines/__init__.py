@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from featshard.pipelines.concepts.writing import borrow_concepts as borrow_concepts
     from featshard.pipelines.exchange.exporting import export_features as export_features
     from featshard.pipelines.exchange.importing import import_features as import_features
+    from featshard.pipelines.exchange.own_features import add_features as add_features
     from featshard.pipelines.extraction.job import extract as extract
     from featshard.pipelines.extraction.repairing import repair as repair
     from featshard.pipelines.reporting import Reporter as Reporter
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Reporter": "reporting",
+    "add_features": "exchange.own_features",
     "borrow_concepts": "concepts.writing",
     "caption": "captioning.job",
     "export_features": "exchange.exporting",
