@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from featshard.compute import onednn
 from featshard.compute.resources import Device, Precision
 from featshard.store.errors import FeatshardError
 
@@ -43,7 +44,7 @@ class Runtime:
 
     @property
     def has_onednn(self) -> bool:
-        return self.device.type == "cpu" and _cpu_has_onednn()
+        return self.device.type == "cpu" and _cpu_has_onednn() and onednn.works(self.dtype)
 
     def streams(self, cores: int, batches: int) -> int:
         """How many batches to work on at once. Cores are faster with a batch each than sharing every layer."""
@@ -94,5 +95,5 @@ def _cpu_has_onednn() -> bool:
 
 
 def _cpu_has_bfloat16() -> bool:
-    """In hardware: emulated, it is slower than float32."""
-    return _cpu_has_onednn() and torch.cpu._is_avx512_bf16_supported()
+    """In hardware: emulated, it is slower than float32. A torch without this private function is taken to say no."""
+    return _cpu_has_onednn() and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()

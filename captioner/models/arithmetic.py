@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from featshard.compute import onednn
+
 FEATURE_LENGTH = 16
 PACKING_ROWS = 256  # products of more rows gain nothing from packed weights
 USES_THAT_REPAY_TRANSPOSING = 10
@@ -73,21 +75,18 @@ class _Matrix:
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
-        self._can_pack = weight.dtype == torch.bfloat16 and not weight.is_cuda and torch.backends.mkldnn.is_available()
+        self._can_pack = weight.dtype == torch.bfloat16 and not weight.is_cuda and onednn.works(weight.dtype)
         self._packed: Tensor | None = None
 
     def __call__(self, x: Tensor, addend: Tensor | None = None, *, pack: bool) -> Tensor:
         if not (pack and self._can_pack and len(x) <= PACKING_ROWS):
             return x @ self._weight.T if addend is None else torch.addmm(addend, x, self._weight.T)
-        onednn = torch.ops.mkldnn
         if self._packed is None:
             weight = self._weight
             if not weight.is_contiguous():  # in strips, which is twice as fast as torch's own transposing
                 weight = torch.cat(weight.split(32, dim=1), dim=1)
-            self._packed = onednn._reorder_linear_weight(weight, PACKING_ROWS // 2)
-        if addend is not None and addend.dim() == 2:
-            return onednn._linear_pointwise.binary(x, addend, self._packed, None, "add")  # type: ignore[no-any-return]
-        return onednn._linear_pointwise(x, self._packed, addend, "none", [], "")  # type: ignore[no-any-return]
+            self._packed = onednn.pack_linear(weight, PACKING_ROWS // 2)
+        return onednn.linear(x, self._packed, addend)
 
 
 class _Tape:

@@ -1,6 +1,5 @@
 """Layers for inference only. Batch norm is folded into the weights; on x86 processors oneDNN then does
-convolution, bias, skip connection and ReLU in one pass over weights packed once. These are the
-operators that `torch.compile` emits, without its compiler or its wait."""
+convolution, bias, skip connection and ReLU in one pass over weights packed once."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from featshard.compute import onednn
 from featshard.compute.runtime import Runtime
 from featshard.extract.kernels import winograd
 
@@ -63,25 +63,15 @@ class FusedConv:
         if self._winograd:
             result = self._winograd(x)
         elif self._onednn:
-            return self._with_onednn(x, skip)
+            if not (weight := self._weight).is_mkldnn:  # the best packing depends on the input's size
+                weight = self._weight = onednn.pack_convolution(weight, self._geometry, x)
+            return onednn.convolution(x, weight, self._bias, self._geometry, skip, self._relu)
         else:
             padding, stride, dilation, groups = self._geometry
             result = functional.conv2d(x, self._weight, self._bias, stride, padding, dilation, groups)
         if skip is not None:
             result += skip
         return torch.relu_(result) if self._relu else result
-
-    def _with_onednn(self, x: Tensor, skip: Tensor | None) -> Tensor:
-        onednn, weight = torch.ops.mkldnn, self._weight
-        if not weight.is_mkldnn:  # the best packing depends on the input's size
-            weight = self._weight = onednn._reorder_convolution_weight(weight, *self._geometry, list(x.shape))
-        operands = x, weight, self._bias, *self._geometry
-        if skip is None:
-            result: Tensor = onednn._convolution_pointwise(*operands, "relu" if self._relu else "none", [], "")
-        else:
-            activation = "relu" if self._relu else None
-            result = onednn._convolution_pointwise_.binary(skip, *operands, "add", 1.0, activation, [], "")
-        return result
 
 
 class ResidualBlock:
@@ -104,7 +94,7 @@ class FastLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor, runtime: Runtime) -> None:
         super().__init__()
         weight = weight.detach().to(runtime.device, runtime.dtype)
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 256) if runtime.has_onednn else weight
+        self._weight = onednn.pack_linear(weight, 256) if runtime.has_onednn else weight
         self._bias = bias.detach().to(runtime.device, runtime.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,9 +103,7 @@ class FastLinear(nn.Module):
     def product(self, x: Tensor, *, gelu: bool = False) -> Tensor:
         """In the runtime's precision, for a further product. `gelu` applies its approximation by tanh."""
         x = x.to(self._bias.dtype)
-        if not self._weight.is_mkldnn:
-            result = functional.linear(x, self._weight, self._bias)
-            return functional.gelu(result, approximate="tanh") if gelu else result
-        activation = ("gelu", [], "tanh") if gelu else ("none", [], "")
-        fused: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, *activation)
-        return fused
+        if self._weight.is_mkldnn:
+            return onednn.linear(x, self._weight, self._bias, gelu=gelu)
+        result = functional.linear(x, self._weight, self._bias)
+        return functional.gelu(result, approximate="tanh") if gelu else result
