@@ -8,6 +8,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["bfloat16", "float32"])
+def cpu_precision(request):
+    """In this process, precision="auto" runs as on a processor whose fastest format this is."""
+    from tests.support.processors import processor_with
+
+    with processor_with(request.param):
+        yield request.param
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """A folder of real photographs. Do not change it."""
