@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from featshard.store import names as image_names
 from featshard.store.errors import FeatshardError
+from featshard.store.names import stem
 
 SUFFIXES = (".jsonl", ".csv", ".json")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -56,9 +56,8 @@ def encoded(captions: Iterable[Caption], suffix: str, n_best: int) -> Iterator[b
         yield b"\n]\n"
     else:
         others = [f"{column}_{rank}" for rank in range(2, n_best + 1) for column in ("alternative", "score")]
-        yield "\ufeff".encode() + _csv_row(
-            ["image", "caption", "score", *others]
-        )  # the mark tells Excel that it is UTF-8
+        yield "\ufeff".encode()  # tells Excel that it is UTF-8
+        yield _csv_row(["image", "caption", "score", *others])
         for caption in captions:
             alternatives = [cell for each in caption.alternatives for cell in (each.caption, each.score)]
             yield _csv_row([caption.image, caption.caption, caption.score, *alternatives])
@@ -66,8 +65,7 @@ def encoded(captions: Iterable[Caption], suffix: str, n_best: int) -> Iterator[b
 
 def _coco_id(image: str) -> int | str:
     """A number only for COCO's own file names: someone's `5.jpg` is not COCO's image 5."""
-    stem = image_names.stem(image)
-    return int(stem[-12:]) if _COCO_NAME.fullmatch(stem) else image
+    return int(stem(image)[-12:]) if _COCO_NAME.fullmatch(stem(image)) else image
 
 
 def _csv_row(cells: Iterable[object]) -> bytes:

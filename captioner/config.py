@@ -1,38 +1,16 @@
-"""The models and schedules that can be asked for. Needs no torch."""
+"""How models and their schedules are described. Needs no torch."""
 
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import msgspec
 
-ModelName = Literal["updown", "cfg", "cfg-v", "cfg-e", "cfg-a", "sda", "sda-g", "sda-gs"]
+if TYPE_CHECKING:
+    from featshard.captioner.models.protocol import Captioner
+
 Size = Literal["paper", "small"]
 Baseline = Literal["greedy", "mean"]
-MODELS, SIZES, BASELINES = get_args(ModelName), get_args(Size), get_args(Baseline)
-CONCEPTS_USED = 5
-
-
-class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    name: ModelName
-    embedding: int
-    hidden: int
-    attention: int
-    dropout: float = 0.5
-    project_regions: bool = True
-    rectify_regions: bool = False
-    normalise_features: bool = False
-    add_grid: bool = False  # each region also gets the backbone's grid, pooled at its box
-    cosine_sharpness: float | None = None  # SDA: a softmax of this times the cosine, instead of equation 7
-
-    @property
-    def is_sda(self) -> bool:
-        return self.name.startswith("sda")
-
-    @property
-    def groups(self) -> tuple[str, ...]:
-        if self.is_sda:
-            return ("global", "grid", "regions")[: {"sda-g": 1, "sda-gs": 2, "sda": 3}[self.name]]
-        concepts = ("concepts",) if self.name in ("cfg", "cfg-a") else ()
-        return ("regions", *concepts, *(("grid",) if self.add_grid else ()))
+SIZES, BASELINES = get_args(Size), get_args(Baseline)
+_MADE_FROM = {"labels": ("regions",), "grid_at_boxes": ("regions", "grid")}
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,40 +44,53 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     max_words: int
 
 
-def model_config(name: ModelName, size: Size, *, has_grid: bool) -> ModelConfig:
-    is_sda = name.startswith("sda")
-    if size == "small":
-        return ModelConfig(
-            name=name,
-            embedding=512 if is_sda else 256,
-            hidden=512,
-            attention=256,
-            dropout=0.4,
-            rectify_regions=True,
-            cosine_sharpness=10.0 if is_sda else None,
-            normalise_features=True,
-            add_grid=has_grid and name not in ("sda-g", "sda-gs"),
-        )
-    if is_sda:
-        return ModelConfig(name=name, embedding=1024, hidden=1024, attention=512)
-    if name == "updown":
-        return ModelConfig(name=name, embedding=1000, hidden=1000, attention=512, project_regions=False)
-    return ModelConfig(name=name, embedding=1000, hidden=1300, attention=1024)
+class FamilyConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Each family extends it with its own settings, which a run keeps, and answers the four questions."""
+
+    name: str
+    dropout: float = 0.5
+
+    @classmethod
+    def sized(cls, name: str, size: Size, *, has_grid: bool) -> Self:
+        """`has_grid` says whether there is a grid that could add to the regions."""
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Some of "regions", "labels", "grid_at_boxes", "grid", "global" and "concepts"."""
+        raise NotImplementedError
+
+    def schedule(self, size: Size, train_images: int) -> Schedule:
+        raise NotImplementedError
+
+    def build(self, inputs: Inputs) -> "Captioner":
+        raise NotImplementedError
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(group for each in self.reads for group in _MADE_FROM.get(each, (each,))))
 
 
-def default_schedule(name: ModelName, size: Size, train_images: int = 6000) -> Schedule:
-    if size == "small":
-        # A few hundred images would otherwise get too few steps to learn even a sentence's shape.
-        images = min(max(train_images // 50, 8), 32)
-        passes = min(max(600 * images // train_images, 6), 40)
-        regularised: dict[str, Any] = {"weight_decay": 0.1, "label_smoothing": 0.1}
-        xe = Stage(epochs=passes, images=images, learning_rate=2e-3, decay="linear", patience=passes - 1, **regularised)
-        epochs = 7 if name.startswith("sda") else 4
-        scst = Stage(epochs=epochs, images=32, learning_rate=2e-4, decay="linear", patience=4, temperature=0.5)
-        return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)
-    if name.startswith("sda"):
-        xe = scst = Stage(epochs=30, images=16, learning_rate=1e-4, patience=5, optimizer="rmsprop", clip_value=0.1)
-    else:
-        xe = Stage(epochs=30, images=16, learning_rate=5e-4, decay="steps", patience=5)
-        scst = Stage(epochs=50, images=20, learning_rate=5e-5, patience=8)
-    return Schedule(xe=xe, scst=scst, baseline="greedy", max_words=16)
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """An LSTM model of any size. The family that `name` belongs to takes the settings that it knows."""
+
+    name: str
+    embedding: int
+    hidden: int
+    attention: int
+    dropout: float = 0.5
+    project_regions: bool = True
+    rectify_regions: bool = False
+    normalise_features: bool = False
+    add_grid: bool = False
+    cosine_sharpness: float | None = None
+
+
+def small_schedule(train_images: int, scst_epochs: int) -> Schedule:
+    # A few hundred images would otherwise get too few steps to learn even a sentence's shape.
+    images = min(max(train_images // 50, 8), 32)
+    passes = min(max(600 * images // train_images, 6), 40)
+    regularised: dict[str, Any] = {"weight_decay": 0.1, "label_smoothing": 0.1}
+    xe = Stage(epochs=passes, images=images, learning_rate=2e-3, decay="linear", patience=passes - 1, **regularised)
+    scst = Stage(epochs=scst_epochs, images=32, learning_rate=2e-4, decay="linear", patience=4, temperature=0.5)
+    return Schedule(xe=xe, scst=scst, baseline="mean", max_words=20)

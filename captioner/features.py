@@ -6,20 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featshard.captioner.config import CONCEPTS_USED, Inputs
+from featshard.captioner.config import Inputs
 from featshard.store.layout.records import Arrays
 
+CONCEPTS_USED = 5
 LEAST_CONCEPT_SCORE = 0.05  # a detector of 80 classes has nothing to say about most of them
 
 
 def model_features(batches: Mapping[str, Arrays], inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
-    """From a store's batch of each group."""
+    """From a store's batch of each group: "regions" (images, n, channels) with "region_mask", "labels" and
+    "grid_at_boxes"; "grid" (images, cells, channels); "global" (images, channels); and `top_nouns` as "concepts"."""
     arrays: Arrays = {}
     if regions := batches.get("regions"):
         if not regions["features"].shape[1]:  # attention needs a row to mask
-            regions = {
-                name: np.zeros((len(each), 1, *each.shape[2:]), each.dtype) for name, each in regions.items()
-            } | {"count": regions["count"]}
+            blank = {name: np.zeros((len(each), 1, *each.shape[2:]), each.dtype) for name, each in regions.items()}
+            regions = blank | {"count": regions["count"]}
         mask = np.arange(regions["features"].shape[1]) < regions["count"][:, None]
         arrays |= {"regions": regions["features"], "region_mask": mask}
         if "grid_at_boxes" in regions:

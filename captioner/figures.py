@@ -45,13 +45,8 @@ def draw_attention(
     if concepts:
         detected, attended = of_concepts
         _bars(detected, "Concept probability", list(concepts), list(concepts.values()))
-        attended.imshow(
-            np.array([each.concept_weights[: len(concepts)] for each in words]).T,
-            vmin=0,
-            vmax=1,
-            cmap="Blues",
-            aspect="auto",
-        )
+        weights = np.array([each.concept_weights[: len(concepts)] for each in words])
+        attended.imshow(weights.T, vmin=0, vmax=1, cmap="Blues", aspect="auto")
         attended.set_xticks(range(len(words)), [each.word for each in words], rotation=60, **_PLAIN)
         attended.set_yticks(range(len(concepts)), list(concepts), **_PLAIN)
         attended.set_title("Attention on concepts", **_PLAIN)

@@ -1,18 +1,19 @@
 """A run's folder: everything needed to caption with it or to go on training it, as JSON and safetensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 
-from featshard.captioner.config import Inputs, ModelConfig, Schedule
+from featshard.captioner.config import FamilyConfig, Inputs, Schedule
 from featshard.captioner.data.vocabulary import Vocabulary
+from featshard.captioner.models.registry import MODELS, family_of
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.versions import Version
 
-T = TypeVar("T")
 FORMAT = 1
 DESCRIPTION = "run.json"
 SPLITS = "splits.json"
@@ -26,17 +27,13 @@ CONCEPT_DETECTOR = "concept-detector.safetensors"
 
 class RunDescription(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    model: ModelConfig
+    model: FamilyConfig
     schedule: Schedule
     seed: int
     data_sha256: str  # of the images' contents, their splits and their captions
     inputs: Inputs
     words: list[str]
     features: dict[str, Version]  # the version of each group that the model reads
-
-
-class _FormatOnly(msgspec.Struct):
-    format: int
 
 
 @dataclass(frozen=True)
@@ -49,15 +46,21 @@ class Run:
         path = folder / DESCRIPTION
         if not path.is_file():
             raise FeatshardError(f"{folder} is not a run: it has no {DESCRIPTION}. `featshard train` makes one.")
-        if (found := _read_json(path, _FormatOnly).format) != FORMAT:
-            raise FeatshardError(f"{folder} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
-        return cls(folder.absolute(), _read_json(path, RunDescription))
+        with _reading(path) as stored:
+            if (found := stored.get("format")) != FORMAT:
+                raise FeatshardError(f"{folder} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+            description = msgspec.convert(stored, RunDescription)
+            if (name := description.model.name) not in MODELS:
+                raise FeatshardError(f"{folder} holds the model {name!r}, which this featshard lacks. Upgrade it.")
+            model = msgspec.convert(stored["model"], family_of(name))
+        return cls(folder.absolute(), msgspec.structs.replace(description, model=model))
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.description.words)
 
     def splits(self) -> Mapping[str, list[str]]:
-        return _read_json(self.folder / SPLITS, dict[str, list[str]])
+        with _reading(self.folder / SPLITS) as stored:
+            return msgspec.convert(stored, dict[str, list[str]])
 
     def weights(self) -> Path:
         """The best so far, by validation CIDEr."""
@@ -66,8 +69,9 @@ class Run:
         return path
 
 
-def _read_json(path: Path, kind: type[T]) -> T:
+@contextmanager
+def _reading(path: Path) -> Iterator[dict[str, Any]]:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        yield msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FeatshardError(f"{path} is damaged: {error}.") from None

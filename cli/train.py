@@ -3,7 +3,8 @@ from typing import Any
 
 import click
 
-from featshard.captioner.config import BASELINES, MODELS, SIZES
+from featshard.captioner.config import BASELINES, SIZES
+from featshard.captioner.models.registry import MODELS
 from featshard.cli.caption_options import caption_options
 from featshard.cli.options import PATH, cache_options, json_option, placement_options, store_or_url_argument
 

@@ -16,11 +16,8 @@ NEVER_SAID = [PAD, START, Vocabulary.UNKNOWN]
 class Stepper(Protocol):
     """A model at work on a batch of images."""
 
-    @property
-    def image_count(self) -> int: ...
-
-    @property
-    def device(self) -> torch.device: ...
+    image_count: int
+    device: torch.device
 
     def __call__(self, rows: Rows, tokens: Tensor, parents: Tensor | None) -> Tensor:
         """Log probabilities of the word after `tokens`. Each row continues its parent among the previous

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from featshard.captioner.decoding.search import Stepper
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.base import Captioner, State, Tensors
+from featshard.captioner.models.protocol import Captioner, Tensors, Words
 from featshard.captioner.models.rows import Rows
 
 
@@ -22,7 +22,7 @@ class Decoder:
         vocabulary = torch.arange(model.output.out_features, device=model.output.weight.device)
         self._tables = model.word_terms(self.maths, vocabulary) if tabulate else None
 
-    def word_terms(self, tokens: Tensor) -> tuple[Tensor, ...]:
+    def word_terms(self, tokens: Tensor) -> Words:
         if self._tables is None:
             return self.model.word_terms(self.maths, tokens)
         return tuple(table.index_select(0, tokens) for table in self._tables)
@@ -36,17 +36,15 @@ class ModelStepper:
         self.logits: list[Tensor] = []
         with torch.set_grad_enabled(recording):
             self._memory = decoder.model.encode(decoder.maths, features)
-        self._state: State = ()
-        self.image_count, self.device = len(self._memory["gates"]), self._memory["gates"].device
+        self._state: object = None
+        some = next(iter(features.values()))
+        self.image_count, self.device = len(some), some.device
         self.attention: Tensors = {}  # of the last step
 
     def __call__(self, rows: Rows, tokens: Tensor, parents: Tensor | None) -> Tensor:
         model, maths = self._decoder.model, self._decoder.maths
         with torch.set_grad_enabled(self.recording):
-            if parents is None:
-                state = model.initial_state(maths, len(rows))
-            else:
-                state = tuple(each.index_select(0, parents) for each in self._state)
+            state = None if parents is None else model.reorder(self._state, parents)
             words = self._decoder.word_terms(tokens)
             hidden, self._state, self.attention = model.step(maths, self._memory, rows, words, state)
             logits = model.logits(maths, hidden)

@@ -1,6 +1,6 @@
 """Which image each running caption belongs to, so that an image's tensors are never copied per caption."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,10 +28,8 @@ class Rows:
 
     def multiply(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         """Each row's vector times its own image's matrix."""
-        table = vectors.new_zeros(self.image_count * self.per_image, vectors.shape[1]).index_copy(
-            0, self.places, vectors
-        )
-        products = table.view(self.image_count, self.per_image, -1) @ matrices
+        table = vectors.new_zeros(self.image_count * self.per_image, vectors.shape[1])
+        products = table.index_copy(0, self.places, vectors).view(self.image_count, self.per_image, -1) @ matrices
         return products.flatten(0, 1).index_select(0, self.places)
 
 
@@ -58,6 +56,4 @@ class Packed(NamedTuple):
         return cls(inputs, targets[places, step], sizes, Rows(order, images, per_image), tokens)
 
     def steps(self) -> list[Rows]:
-        return [
-            Rows(self.captions.places[:size], self.captions.image_count, self.captions.per_image) for size in self.sizes
-        ]
+        return [replace(self.captions, places=self.captions.places[:size]) for size in self.sizes]

@@ -25,6 +25,10 @@ class Epoch(msgspec.Struct, frozen=True):
     bad_endings: float
     seconds: float
 
+    def describe(self) -> str:
+        figure = f"{'loss' if self.stage == 'xe' else 'reward'} {self.train:.3f}"
+        return f"{self.stage} epoch {self.epoch}: {figure}, validation CIDEr {self.cider:.3f} ({self.seconds:.0f} s)"
+
 
 class Position(msgspec.Struct):
     stage: StageName = "xe"
@@ -34,8 +38,8 @@ class Position(msgspec.Struct):
     seconds: float = 0.0
     history: list[Epoch] = []
 
-    def epochs_of(self, stage: StageName) -> list[Epoch]:
-        return [epoch for epoch in self.history if epoch.stage == stage]
+    def epochs_of_stage(self) -> list[Epoch]:
+        return [epoch for epoch in self.history if epoch.stage == self.stage]
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:

@@ -12,7 +12,7 @@ from featshard.captioner.decoding.search import END, NEVER_SAID, PAD, START, bea
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics.reward import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.base import Captioner, Tensors
+from featshard.captioner.models.protocol import Captioner, Tensors
 from featshard.captioner.models.rows import Packed
 from featshard.captioner.search_settings import SearchSettings
 
@@ -29,7 +29,7 @@ def cross_entropy(model: Captioner, maths: Arithmetic, features: Tensors, target
     """`targets` is (images, captions, steps). On a processor, a few tokens at a time: all the logits at once
     would not fit its cache."""
     captions, distribution = Packed.of(targets, START, PAD), _Distribution(smoothing=smoothing)
-    hidden = model(maths, features, captions)
+    hidden = model(maths, model.encode(maths, features), captions)
     size = len(hidden) if hidden.is_cuda else CPU_CHUNK
     chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
     return torch.cat([_Surprise.apply(model.logits(maths, part), words, distribution) for part, words in chunks]).sum()
@@ -63,14 +63,12 @@ def self_critical(
         expected = (rewards.sum(axis=1, keepdims=True) - rewards) / (count - 1)  # of the other samples
     advantages = torch.from_numpy(rewards - expected).to(samples.device).flatten()
     distribution, words = _Distribution(temperature, NEVER_SAID), chosen.flatten(0, 1)
-    surprises = torch.cat(
-        [
-            _Surprise.apply(logits.index_select(0, rows), words[running, position], distribution)
-            for position, (logits, (running, rows)) in enumerate(zip(step.logits, trace, strict=True))
-        ]
-    )
-    weights = advantages[torch.cat([running for running, _ in trace])].to(surprises.dtype)
-    return surprises @ weights, float(rewards.sum())
+    surprises = [
+        _Surprise.apply(logits.index_select(0, rows), words[running, position], distribution)
+        for position, (logits, (running, rows)) in enumerate(zip(step.logits, trace, strict=True))
+    ]
+    weights = advantages[torch.cat([running for running, _ in trace])].to(surprises[0].dtype)
+    return torch.cat(surprises) @ weights, float(rewards.sum())
 
 
 class _Surprise(torch.autograd.Function):

@@ -17,9 +17,8 @@ from featshard.captioner.data import CaptionedImage
 from featshard.captioner.decoding.search import END, PAD, beam_search
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics import CiderReward, Settings, evaluate
-from featshard.captioner.models import build_model
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.base import Tensors
+from featshard.captioner.models.protocol import Tensors
 from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import checkpoint, losses
@@ -28,6 +27,7 @@ from featshard.captioner.training.curves import draw_curves
 from featshard.captioner.training.optimizers import make_optimizer, update
 from featshard.captioner.training.team import Team
 from featshard.compute.allocator import keep_freed_memory
+from featshard.compute.runtime import Runtime
 from featshard.store.errors import FeatshardError
 from featshard.store.files import write_atomically
 
@@ -42,11 +42,10 @@ class Setting:
     """Where a trainer works, and whom it tells."""
 
     read: Callable[[Iterable[list[str]]], Iterator[Tensors]]  # the features of each list of ids, on the device
-    device: torch.device
-    dtype: torch.dtype
+    runtime: Runtime
     team: Team
     on_step: Callable[[str, int, int], None]
-    on_epoch: Callable[[Epoch], None]
+    say: Callable[[str], None]
 
 
 class Trainer:
@@ -58,7 +57,7 @@ class Trainer:
         keep_freed_memory()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(run.description.seed)
-            self.model = build_model(run.description.model, run.description.inputs).to(setting.device)
+            self.model = run.description.model.build(run.description.inputs).to(setting.runtime.device)
         self._start_from_word_frequencies()
         self._checkpoint = run.folder / run_folder.CHECKPOINT
         self._position = checkpoint.read_position(self._checkpoint)
@@ -83,10 +82,8 @@ class Trainer:
         captions = (caption for image in self._train[:FREQUENCY_SAMPLE] for caption in image.captions)
         tokens = torch.tensor([token for caption in captions for token in (*self._vocabulary.encode(caption), END)])
         counts = tokens.bincount(minlength=len(self._vocabulary)).double()
-        smoothing = self._description.schedule.xe.label_smoothing
-        self.model.output.bias.data.copy_(
-            ((counts + 1) / counts.sum()).lerp(torch.tensor(1 / len(counts)).double(), smoothing).log()
-        )
+        shares, even = (counts + 1) / counts.sum(), torch.tensor(1 / len(counts)).double()
+        self.model.output.bias.data.copy_(shares.lerp(even, self._description.schedule.xe.label_smoothing).log())
 
     def _run_stage(self, stage: Stage, *, resuming: bool) -> None:
         optimizer = make_optimizer(self.model, stage)
@@ -94,13 +91,13 @@ class Trainer:
             checkpoint.load_checkpoint(self._checkpoint, self.model, optimizer)
         elif self._team.is_leader and self._position.stage == "xe":
             self._save(optimizer)  # so that there are never weights without a checkpoint
-        while not _is_over(stage, self._position.epochs_of(self._position.stage)):
+        while not _is_over(stage, self._position.epochs_of_stage()):
             self._train_epoch(stage, optimizer)
             self._end_epoch(optimizer)
 
     def _train_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer) -> None:
         position = self._position
-        epoch = len(position.epochs_of(position.stage))
+        epoch = len(position.epochs_of_stage())
         seed = self._description.seed, position.stage == "scst", epoch
         order = np.random.default_rng(seed).permutation(len(self._train))
         batches = np.array_split(order, math.ceil(len(order) / stage.images))
@@ -116,11 +113,9 @@ class Trainer:
             if not math.isfinite(total):
                 raise FeatshardError(f"Training has diverged in {activity}: the loss is {total}.")
             update(self.model, optimizer, stage, epoch + (position.step + 0.5) / len(batches))
-            position.step, position.total, position.count = (
-                position.step + 1,
-                position.total + total,
-                position.count + count,
-            )
+            position.step += 1
+            position.total += total
+            position.count += count
             position.seconds, last = position.seconds + time.monotonic() - last, time.monotonic()
             if is_due:
                 self._save(optimizer)
@@ -129,12 +124,12 @@ class Trainer:
     def cross_entropy(self, batch: np.ndarray, features: Tensors, random: np.random.Generator) -> tuple[float, int]:
         """Like `self_critical`, it leaves this worker's part of the gradient in the model. It returns this
         worker's part of the total, and the whole batch's count."""
-        targets, setting = self._targets(batch, random), self._setting
-        count, own = int((targets != PAD).sum()), targets[self._team.share].to(setting.device)
+        targets, runtime = self._targets(batch, random), self._setting.runtime
+        count, own = int((targets != PAD).sum()), targets[self._team.share].to(runtime.device)
         if not len(own):
             return 0.0, count
-        generator = torch.Generator(setting.device).manual_seed(int(random.integers(2**62)) + self._team.rank)
-        maths = Arithmetic(setting.dtype, self.model.config.dropout, generator)
+        generator = torch.Generator(runtime.device).manual_seed(int(random.integers(2**62)) + self._team.rank)
+        maths = Arithmetic(runtime.dtype, self._description.model.dropout, generator)
         loss = losses.cross_entropy(self.model, maths, features, own, self._description.schedule.xe.label_smoothing)
         (loss / count).backward()
         return loss.item(), count
@@ -146,7 +141,7 @@ class Trainer:
             return 0.0, count
         loss, reward = losses.self_critical(
             self.model,
-            self._setting.dtype,
+            self._setting.runtime.dtype,
             features,
             images=batch[share],
             draws=draws[share],
@@ -174,13 +169,10 @@ class Trainer:
 
     def _end_epoch(self, optimizer: torch.optim.Optimizer) -> None:
         position, started = self._position, time.monotonic()
-        report = evaluate(
-            self._caption_validation(),
-            {image.id: image.texts for image in self._val},
-            Settings(("bleu", "cider"), resamples=0),
-        )
+        references = {image.id: image.texts for image in self._val}
+        report = evaluate(self._caption_validation(), references, Settings(("bleu", "cider"), resamples=0))
         scores = report.scores["CIDEr"], report.scores["BLEU-4"], report.bad_endings
-        number, seconds = len(position.epochs_of(position.stage)) + 1, position.seconds + time.monotonic() - started
+        number, seconds = len(position.epochs_of_stage()) + 1, position.seconds + time.monotonic() - started
         epoch = Epoch(position.stage, number, position.total / position.count, *scores, seconds)
         self._position = Position(position.stage, history=[*position.history, epoch])
         if self._team.is_leader:
@@ -189,12 +181,12 @@ class Trainer:
                     checkpoint.save_weights(self._folder / name, self.model)
             self._save(optimizer)
             self._write_log()
-        self._setting.on_epoch(epoch)
+        self._setting.say(epoch.describe())
 
     def _caption_validation(self) -> dict[str, str]:
         ids = [image.id for image in self._val[self._team.share]]
         batches = [ids[start : start + VALIDATION_BATCH] for start in range(0, len(ids), VALIDATION_BATCH)]
-        decoder = Decoder(self.model, self._setting.dtype, tabulate=True)
+        decoder = Decoder(self.model, self._setting.runtime.dtype, tabulate=True)
         captions = [
             self._vocabulary.decode(tokens)
             for features in self._setting.read(batches)

@@ -4,19 +4,20 @@ import torch
 
 from featshard.captioner.caption_files import Caption
 from featshard.captioner.decoding.search import START
-from featshard.captioner.decoding.steppers import Decoder, ModelStepper
+from featshard.captioner.decoding.steppers import ModelStepper
 from featshard.captioner.features import model_features, top_nouns
 from featshard.captioner.figures import WordView
 from featshard.captioner.models.rows import Rows
 from featshard.extract.grid_pooling import in_unit_square, pooling_weights
-from featshard.pipelines.training.run_features import RunFeatures
+from featshard.pipelines.captioning.worker import CaptionWorker
 from featshard.store.formats.rows import extent
 
 HEAT_SIDE = 56
 
 
-def explain(features: RunFeatures, decoder: Decoder, caption: Caption) -> tuple[list[WordView], dict[str, float]]:
-    """Feeds the caption back to the model, word by word. Also gives the concepts that it was shown."""
+def explain(worker: CaptionWorker, caption: Caption) -> tuple[list[WordView], dict[str, float]]:
+    """Feeds the caption back to the worker's first model, word by word. Also gives the concepts that it was shown."""
+    features, decoder = worker.features[0], worker.decoders[0]
     batches, info = features.batches([caption.image]), features.store.image(caption.image)
     description, device = features.run.description, decoder.model.output.weight.device
     step = ModelStepper(decoder, model_features(batches, description.inputs, device))
@@ -33,10 +34,8 @@ def explain(features: RunFeatures, decoder: Decoder, caption: Caption) -> tuple[
             heat = weights["grid"].view(batches["grid"]["features"].shape[1:3]).numpy()
         probability = float(log_probabilities[0, tokens[position + 1]].exp())
         views.append(WordView(word, probability, heat, weights["concepts"].tolist() if "concepts" in weights else []))
-    if "concepts" not in batches:
+    if "concepts" not in step.attention:
         return views, {}
     concepts, names = batches["concepts"], description.features["concepts"].names["words"]
     (rows,), (places,) = top_nouns(concepts, description.inputs)
-    return views, {
-        names[concepts["words"][0, place]]: float(concepts["scores"][0, place]) for place in places[rows >= 0]
-    }
+    return views, {names[concepts["words"][0, at]]: float(concepts["scores"][0, at]) for at in places[rows >= 0]}

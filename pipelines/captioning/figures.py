@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 from featshard.captioner.caption_files import Caption
 from featshard.captioner.figures import draw_attention, draw_sheet
 from featshard.captioner.run_folder import Run
-from featshard.compute.runtime import Runtime
 from featshard.pipelines.captioning.attention import explain
-from featshard.pipelines.captioning.worker import CaptionJob, load_decoder
+from featshard.pipelines.captioning.worker import CaptionJob
 from featshard.pipelines.paths import PathLike, user_path
-from featshard.pipelines.training.run_features import RunFeatures
 from featshard.pipelines.viewing.photo_files import original_photo
 from featshard.store import FeatureStore
 
@@ -29,16 +27,13 @@ def draw_pictures(
     sheet: PathLike | None,
 ) -> None:
     """An ensemble's attention is shown by its first run."""
-    ids, run = [each.image for each in captions], job.runs[0]
+    ids = [each.image for each in captions]
     photos = [_photo(job.store, image) for image in ids]
     if attention:
-        decoder, folder = load_decoder(run, Runtime.choose("cpu", "float32"), tabulate=False), user_path(attention)
-        features = RunFeatures(run, job.store)
+        worker, folder = replace(job, runs=job.runs[:1]).worker(None), user_path(attention)
         folder.mkdir(parents=True, exist_ok=True)
         for photo, each in zip(photos, captions, strict=True):
-            draw_attention(
-                photo, *explain(features, decoder, each), folder / f"{quote(each.image, safe=' ')[-240:]}.png"
-            )
+            draw_attention(photo, *explain(worker, each), folder / f"{quote(each.image, safe=' ')[-240:]}.png")
     if sheet:
         path = user_path(sheet)
         columns = [("+".join(each.folder.name for each in job.runs), captions)]

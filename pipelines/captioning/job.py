@@ -95,7 +95,7 @@ def caption(
             raise FeatshardError(
                 f"Pictures are for at most {MOST_PICTURES} images, not {len(ids):,}. Choose some with --image."
             )
-        job = CaptionJob(members, store, search, device, precision, len(ids))
+        job = CaptionJob(members, store, search, resources, len(ids))
         journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", store, ids)
         if total := journal.remaining():
             execute(
@@ -138,4 +138,4 @@ def _open_ensemble(folders: Sequence[Path]) -> list[Run]:
 
 def _fingerprint(job: CaptionJob) -> str:
     weights = [file_sha256(run.weights()) for run in job.runs]
-    return hashlib.sha256(msgspec.json.encode([weights, job.settings, job.precision])).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode([weights, job.settings, job.resources.precision])).hexdigest()[:16]

@@ -6,7 +6,7 @@ from featshard.captioner.caption_files import Caption
 from featshard.captioner.figures import WordView
 from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
-from featshard.compute.resources import Device, Precision
+from featshard.compute.resources import Device, Precision, Resources
 from featshard.pipelines.captioning.attention import explain
 from featshard.pipelines.captioning.worker import CaptionJob
 from featshard.store import FeatureStore
@@ -17,11 +17,10 @@ class LiveCaptions:
 
     def __init__(self, folder: Path, store: FeatureStore, device: Device, precision: Precision) -> None:
         self.run = Run.open(folder)
-        self._worker = CaptionJob([self.run], store, SearchSettings(), device, precision, images=1).worker(None)
+        self._worker = CaptionJob([self.run], store, SearchSettings(), Resources(device, precision), 1).worker(None)
 
     def caption(self, store: FeatureStore, image: str) -> tuple[Caption, list[WordView]]:
         """`store` may be a later state of the first, or any other with its recipes."""
-        (features,), (decoder,) = self._worker.features, self._worker.decoders
-        features.read_from(store)
+        self._worker.features[0].read_from(store)
         (caption,) = self._worker.caption([store.image(image).id])
-        return caption, explain(features, decoder, caption)[0]
+        return caption, explain(self._worker, caption)[0]

@@ -15,7 +15,7 @@ from featshard.extract.settings import MovedWeights
 from featshard.extract.stored_settings import settings_of
 from featshard.pipelines.extraction.job import extract
 from featshard.pipelines.extraction.scanning import printable, scan
-from featshard.pipelines.training.run_features import RunFeatures, check_same_recipe, stored_versions
+from featshard.pipelines.run_features import RunFeatures, check_same_recipe, stored_versions
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.snapshot import Failure
 from featshard.store.wording import examples

@@ -10,17 +10,16 @@ from xxhash import xxh3_64_intdigest
 from featshard.captioner.caption_files import Alternative, Caption
 from featshard.captioner.decoding.search import END, search
 from featshard.captioner.decoding.steppers import Decoder, EnsembleStepper, ModelStepper
-from featshard.captioner.models import build_model
 from featshard.captioner.run_folder import Run
+from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training.checkpoint import load_weights
 from featshard.compute.allocator import keep_freed_memory
 from featshard.compute.initialisation import WithoutInitialisation
-from featshard.compute.resources import Device, Precision
-from featshard.compute.runtime import Runtime, memory_checked
+from featshard.compute.resources import Resources
+from featshard.compute.runtime import memory_checked
 from featshard.pipelines.execution.tasks import Finished, Task
-from featshard.pipelines.training.run_features import RunFeatures
-from featshard.pipelines.training.worker import captioner_runtime
+from featshard.pipelines.run_features import RunFeatures
 from featshard.store import FeatureStore
 from featshard.store.threads import batched, map_ahead
 
@@ -33,8 +32,7 @@ class CaptionJob:
     runs: Sequence[Run]
     store: FeatureStore
     settings: SearchSettings
-    device: Device
-    precision: Precision
+    resources: Resources
     images: int
 
     def worker(self, cores: int | None) -> "CaptionWorker":
@@ -42,21 +40,14 @@ class CaptionJob:
             return CaptionWorker(self, cores or torch.get_num_threads())
 
 
-def load_decoder(run: Run, runtime: Runtime, *, tabulate: bool) -> Decoder:
-    with WithoutInitialisation():
-        model = build_model(run.description.model, run.description.inputs)
-    load_weights(run.weights(), model)
-    return Decoder(model.to(runtime.device), runtime.dtype, tabulate=tabulate)
-
-
 class CaptionWorker:
     def __init__(self, job: CaptionJob, cores: int) -> None:
         self._settings, self._cores = job.settings, cores
-        self._runtime = captioner_runtime(job.device, job.precision)
+        self._runtime = captioner_runtime(job.resources)
         self.features = [RunFeatures(run, job.store) for run in job.runs]
         if is_large := job.images >= LARGE_JOB:
             keep_freed_memory()
-        self.decoders = [load_decoder(run, self._runtime, tabulate=is_large) for run in job.runs]
+        self.decoders = [self._load(run, tabulate=is_large) for run in job.runs]
         self._vocabulary = job.runs[0].vocabulary()
 
     def prepare(self) -> None:
@@ -83,11 +74,9 @@ class CaptionWorker:
 
     def caption(self, ids: Sequence[str]) -> list[Caption]:
         members = zip(self.decoders, self.features, strict=True)
-        step = EnsembleStepper(
-            [ModelStepper(decoder, each.tensors(ids, self._runtime.device)) for decoder, each in members]
-        )
+        steps = [ModelStepper(decoder, each.tensors(ids, self._runtime.device)) for decoder, each in members]
         seeds = [xxh3_64_intdigest(self.features[0].store.image(image).digest, self._settings.seed) for image in ids]
-        found = search(step, self._settings, seeds)
+        found = search(EnsembleStepper(steps), self._settings, seeds)
         captions = []
         for image, rows, scores in zip(ids, found.tokens.tolist(), found.scores.tolist(), strict=True):
             best, *others = (
@@ -95,7 +84,12 @@ class CaptionWorker:
                 for tokens, score in zip(rows, scores, strict=True)
                 if END in tokens and score > -torch.inf
             )
-            captions.append(
-                Caption(image, best.caption, best.score, rows[0].index(END) == self._settings.max_words, others)
-            )
+            is_cut = rows[0].index(END) == self._settings.max_words
+            captions.append(Caption(image, best.caption, best.score, is_cut, others))
         return captions
+
+    def _load(self, run: Run, *, tabulate: bool) -> Decoder:
+        with WithoutInitialisation():
+            model = run.description.model.build(run.description.inputs)
+        load_weights(run.weights(), model)
+        return Decoder(model.to(self._runtime.device), self._runtime.dtype, tabulate=tabulate)

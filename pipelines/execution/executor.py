@@ -1,12 +1,12 @@
 """Runs a job in this process, on a private Ray, or on the user's cluster."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from featshard.compute.resources import Resources
-from featshard.pipelines.execution.local_pool import local_pool
+from featshard.pipelines.execution.local_pool import LocalPool
 from featshard.pipelines.execution.ray_session import ray_session
 from featshard.pipelines.execution.scheduler import Ledger, Scheduler
 from featshard.pipelines.execution.tasks import Job, Pool
@@ -30,11 +30,13 @@ def execute(
     workers, address = resources.workers, resources.address
     with ExitStack() as stack:
         if workers == 0 or not (workers or address or worth_ray):
-            pool = stack.enter_context(local_pool(job))
+            pool = stack.enter_context(closing(LocalPool(job)))
         else:
             stack.enter_context(ray_session(address))
-            from featshard.pipelines.execution.ray_pool import ray_pool
+            from featshard.pipelines.execution.ray_pool import RayPool, place_on_cluster
 
-            pool = stack.enter_context(ray_pool(job, resources.device, workers, most_workers=ledger.remaining()))
-            reporter.message(pool.placement.describe())
+            placement = place_on_cluster(resources)
+            placement = placement._replace(workers=min(placement.workers, ledger.remaining()))
+            reporter.message(placement.describe())
+            pool = stack.enter_context(closing(RayPool(job, placement)))
         Scheduler(pool, ledger, scratch, reporter).run(on_progress)

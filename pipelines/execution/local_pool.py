@@ -1,18 +1,16 @@
 """One worker in this process: nothing to start, but no shelter from a crash."""
 
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from typing import Any
 
-from featshard.pipelines.execution.tasks import Died, Finished, Job, Task, Worker
+from featshard.pipelines.execution.tasks import Died, Finished, Job, Task
 
 
 class LocalPool:
     size = 1
 
-    def __init__(self, worker: Worker, thread: ThreadPoolExecutor) -> None:
-        self._worker, self._thread = worker, thread
+    def __init__(self, job: Job) -> None:
+        self._worker, self._thread = job.worker(cores=None), ThreadPoolExecutor(1)
         self._running: tuple[Task[Any], Future[Finished]] | None = None
 
     @property
@@ -31,8 +29,5 @@ class LocalPool:
     def kill(self, task: Task[Any], cause: str) -> None:
         """A thread cannot be killed."""
 
-
-@contextmanager
-def local_pool(job: Job) -> Iterator[LocalPool]:
-    with ThreadPoolExecutor(1) as thread:
-        yield LocalPool(job.worker(cores=None), thread)
+    def close(self) -> None:
+        self._thread.shutdown()

@@ -15,10 +15,13 @@ class Placement(NamedTuple):
     cpus: float
     gpus: float
 
+    @property
+    def cores(self) -> int:
+        return max(1, int(self.cpus))
+
     def describe(self) -> str:
-        return f"Ray workers: {self.workers}, each with {self.cpus:g} CPU" + (
-            f" and {self.gpus:g} GPU." if self.gpus else "."
-        )
+        gpus = f" and {self.gpus:g} GPU" if self.gpus else ""
+        return f"Ray workers: {self.workers}, each with {self.cpus:g} CPU{gpus}."
 
 
 def place_workers(nodes: Sequence[Mapping[str, float]], device: Device, workers: int | None) -> Placement:

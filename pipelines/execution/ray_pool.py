@@ -1,15 +1,13 @@
 """Workers as Ray actors. Import it only inside a `ray_session`."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from featshard.compute.resources import Device
+from featshard.compute.resources import Resources
 from featshard.pipelines.execution.placement import Placement, place_workers
 from featshard.pipelines.execution.tasks import Died, Finished, Job, Task
 from featshard.store.errors import FeatshardError
@@ -38,7 +36,7 @@ class RayPool:
     """Replaces a dead worker with a new actor, which waits for room if its node has gone."""
 
     def __init__(self, job: Job, placement: Placement) -> None:
-        self.placement = placement
+        self.placement, self.size = placement, placement.workers
         self._job = job
         self._actor_class = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(WorkerProcess)
         self._idle: list[Any] = []
@@ -47,10 +45,6 @@ class RayPool:
         self._last_had_worker = time.monotonic()
         for _ in range(placement.workers):
             self._start_worker()
-
-    @property
-    def size(self) -> int:
-        return self.placement.workers
 
     @property
     def has_idle_worker(self) -> bool:
@@ -78,7 +72,7 @@ class RayPool:
 
     def _start_worker(self) -> None:
         actor: Any = self._actor_class.remote()
-        self._calls[actor.start.remote(self._job, max(1, int(self.placement.cpus)))] = _Call(actor, None)
+        self._calls[actor.start.remote(self._job, self.placement.cores)] = _Call(actor, None)
 
     def _collect(self, reference: Any) -> tuple[Task[Any] | None, Finished | Died]:
         call = self._calls.pop(reference)
@@ -111,15 +105,9 @@ class RayPool:
             )
 
 
-@contextmanager
-def ray_pool(job: Job, device: Device, workers: int | None, *, most_workers: int) -> Iterator[RayPool]:
+def place_on_cluster(resources: Resources) -> Placement:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    placement = place_workers(nodes, device, workers)
-    pool = RayPool(job, placement._replace(workers=min(placement.workers, most_workers)))
-    try:
-        yield pool
-    finally:
-        pool.close()
+    return place_workers(nodes, resources.device, resources.workers)
 
 
 def _cause_of_death(error: Exception) -> str:

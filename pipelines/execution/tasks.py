@@ -83,8 +83,7 @@ class Job(Protocol):
 
 
 class Pool(Protocol):
-    @property
-    def size(self) -> int: ...
+    size: int
 
     @property
     def has_idle_worker(self) -> bool: ...

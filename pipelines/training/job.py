@@ -3,22 +3,13 @@
 import time
 from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from featshard.captioner import run_folder
-from featshard.captioner.config import (
-    BASELINES,
-    MODELS,
-    SIZES,
-    Baseline,
-    ModelConfig,
-    ModelName,
-    Schedule,
-    Size,
-    default_schedule,
-    model_config,
-)
+from featshard.captioner.config import BASELINES, SIZES, Baseline, FamilyConfig, ModelConfig, Schedule, Size
 from featshard.captioner.data import load_dataset
+from featshard.captioner.models.registry import family_of
 from featshard.captioner.run_folder import Run
 from featshard.captioner.training.checkpoint import Epoch, read_position
 from featshard.captioner.training.team import Team
@@ -27,8 +18,8 @@ from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines.execution.ray_session import ray_session
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.run_features import require_images
 from featshard.pipelines.training import run_setup
-from featshard.pipelines.training.run_features import require_images
 from featshard.pipelines.training.worker import TrainingJob
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import check_choice
@@ -46,7 +37,7 @@ def train(
     captions: PathLike,
     run: PathLike,
     *,
-    model: ModelName | ModelConfig,
+    model: str | ModelConfig | FamilyConfig,
     splits: PathLike | None = None,
     size: Size = "paper",
     schedule: Schedule | None = None,
@@ -63,51 +54,42 @@ def train(
 ) -> TrainingReport:
     """Train a captioner into the folder `run`, or go on with the one that is there.
 
-    The arguments are the options of `featshard train`. A `ModelConfig` or a `schedule` replaces what
-    `size` would choose.
+    The arguments are the options of `featshard train`. A config or a `schedule` replaces what `size` would choose.
     """
     started, reporter = time.monotonic(), reporter or Reporter()
     resources = Resources(device, precision, workers, address)
-    name = model.name if isinstance(model, ModelConfig) else model
-    check_choice("model", name, MODELS)
+    family = family_of(model if isinstance(model, str) else model.name)
     check_choice("size", size, SIZES)
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     dataset = load_dataset(captions, splits, features.ids(), allow_unmatched=allow_unmatched)
     for note in dataset.notes():
         reporter.message(note)
-    if min(len(dataset.split("train")), len(dataset.split("val"))) < 2:
+    train_images, val_images = dataset.split("train"), dataset.split("val")
+    if min(len(train_images), len(val_images)) < 2:
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
-    schedule = schedule or default_schedule(name, size, len(dataset.split("train")))
-    schedule = _adjusted(schedule, xe_epochs, scst_epochs, baseline)
-
-    def on_epoch(epoch: Epoch) -> None:
-        figure = "loss" if epoch.stage == "xe" else "reward"
-        reporter.message(
-            f"{epoch.stage} epoch {epoch.epoch}: {figure} {epoch.train:.3f}, "
-            f"validation CIDEr {epoch.cider:.3f} ({epoch.seconds:.0f} s)"
-        )
-
     with run_setup.claimed(folder) as existing:
-        if not isinstance(model, ModelConfig):
+        if isinstance(model, str):
             has_grid = "grid" in (existing.description.features if existing else features.groups())
-            model = model_config(name, size, has_grid=has_grid)
+            model = family.sized(model, size, has_grid=has_grid)
+        model = msgspec.convert(model, family, from_attributes=True)
+        schedule = _adjusted(schedule or model.schedule(size, len(train_images)), xe_epochs, scst_epochs, baseline)
         wanted = run_setup.describe_run(features, dataset, model, schedule, seed)
         current = Run(folder, run_setup.resumed(existing, wanted) if existing else wanted)
         concepts = ConceptRecipe.of_store(features.snapshot) if "concepts" in model.groups and not existing else None
         if concepts:
             run_setup.refuse_leaks(features, dataset, concepts)
-        job = TrainingJob(current, features, dataset.split("train"), dataset.split("val"), device, precision)
+        job = TrainingJob(current, features, train_images, val_images, resources)
         for group, version in wanted.features.items():
             if not (existing and group == "concepts"):
                 require_images(features, version, [image.id for image in (*job.train, *job.val)])
         run_setup.begin_run(current, dataset, concepts)
-        if resources.workers or resources.address:
+        if workers or address:
             with ray_session(address):
                 from featshard.pipelines.training.on_ray import train_on_ray
 
-                train_on_ray(job, workers, reporter, on_epoch)
+                train_on_ray(job, reporter)
         else:
-            job.work(Team(), reporter.progress, on_epoch)
+            job.work(Team(), reporter.progress, reporter.message)
     history = read_position(folder / run_folder.CHECKPOINT).history
     return TrainingReport(max(reversed(history), key=lambda epoch: epoch.cider), history, time.monotonic() - started)
 

@@ -4,7 +4,6 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,24 @@ import ray
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from featshard.captioner.training.checkpoint import Epoch
+from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.training.team import Team
-from featshard.pipelines.execution.placement import Placement, place_workers
-from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS
+from featshard.pipelines.execution.placement import Placement
+from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS, place_on_cluster
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.training.worker import TrainingJob, captioner_runtime
+from featshard.pipelines.training.worker import TrainingJob
 from featshard.store.backends.opening import is_url
 from featshard.store.errors import FeatshardError
 
 ATTEMPTS = 3
 POLL_SECONDS = 0.5
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 class TrainerProcess:
     def __init__(self) -> None:
         self._step: tuple[str, int, int] | None = None
-        self._epochs: list[Epoch] = []
+        self._messages: list[str] = []
 
     def check_access(self, job: TrainingJob) -> None:
         store = job.store.location
@@ -41,32 +41,27 @@ class TrainerProcess:
     def train(self, job: TrainingJob, team: Team, cores: int, meeting_file: Path, on_one_machine: bool) -> None:
         torch.set_num_threads(cores)
         if on_one_machine:
-            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
-                "lo" if sys.platform == "linux" else "lo0"
-            )
-        backend = "nccl" if captioner_runtime(job.device, job.precision).on_gpu else "gloo"
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+        backend = "nccl" if captioner_runtime(job.resources).on_gpu else "gloo"
         # Through a file: torch's TCP rendezvous listens on every interface.
         store = torch.distributed.FileStore(str(meeting_file), team.size)
         torch.distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size)
-        job.work(team, lambda *step: setattr(self, "_step", step), self._epochs.append)
+        job.work(team, lambda *step: setattr(self, "_step", step), self._messages.append)
         torch.distributed.destroy_process_group()
 
-    def news(self) -> tuple[tuple[str, int, int] | None, list[Epoch]]:
-        return self._step, [self._epochs.pop(0) for _ in range(len(self._epochs))]
+    def news(self) -> tuple[tuple[str, int, int] | None, list[str]]:
+        return self._step, [self._messages.pop(0) for _ in range(len(self._messages))]
 
 
-def train_on_ray(job: TrainingJob, workers: int | None, reporter: Reporter, on_epoch: Callable[[Epoch], None]) -> None:
+def train_on_ray(job: TrainingJob, reporter: Reporter) -> None:
     """When a worker is lost, all start again from the last checkpoint, a bounded number of times."""
     for attempt in range(1, ATTEMPTS + 1):
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        placement = place_workers([node["Resources"] for node in nodes], job.device, workers)
+        placement = place_on_cluster(job.resources)
         if 0 < placement.gpus < 1:
-            raise FeatshardError(f"--workers {workers}: training takes one worker for each GPU, and there are fewer.")
+            raise FeatshardError("Training takes one worker for each GPU, and there are fewer GPUs than --workers.")
         reporter.message(placement.describe())
         try:
-            return _attempt(
-                job, placement, len({node["NodeManagerAddress"] for node in nodes}) == 1, reporter, on_epoch
-            )
+            return _attempt(job, placement, reporter)
         except (RayActorError, OutOfMemoryError, RayTaskError) as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, FeatshardError | OSError):
@@ -80,12 +75,10 @@ def train_on_ray(job: TrainingJob, workers: int | None, reporter: Reporter, on_e
             reporter.message(f"A worker was lost; going on from the last checkpoint. {problem}")
 
 
-def _attempt(
-    job: TrainingJob, placement: Placement, on_one_machine: bool, reporter: Reporter, on_epoch: Callable[[Epoch], None]
-) -> None:
-    actor_class: Any = ray.remote(TrainerProcess)
-    options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "max_concurrency": 2}
-    actors = [actor_class.options(**options).remote() for _ in range(placement.workers)]
+def _attempt(job: TrainingJob, placement: Placement, reporter: Reporter) -> None:
+    actor_class: Any = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(TrainerProcess)
+    on_one_machine = len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) == 1
+    actors = [actor_class.options(max_concurrency=2).remote() for _ in range(placement.workers)]
     meeting_file, shared_job = job.run.folder / f".meeting.{secrets.token_hex(4)}.draft", ray.put(job)
     try:
         checks = [actor.check_access.remote(shared_job) for actor in actors]
@@ -93,17 +86,15 @@ def _attempt(
             raise FeatshardError(f"Ray has no room for {placement.workers} workers; `ray status` shows what is free.")
         ray.get(checks)
         running = [
-            actor.train.remote(
-                shared_job, Team(rank, len(actors)), max(1, int(placement.cpus)), meeting_file, on_one_machine
-            )
+            actor.train.remote(shared_job, Team(rank, len(actors)), placement.cores, meeting_file, on_one_machine)
             for rank, actor in enumerate(actors)
         ]
         while running:
             ended, running = ray.wait(running, timeout=POLL_SECONDS)
             ray.get(ended)
-            step, epochs = ray.get(actors[0].news.remote())
-            for epoch in epochs:
-                on_epoch(epoch)
+            step, messages = ray.get(actors[0].news.remote())
+            for message in messages:
+                reporter.message(message)
             if step:
                 reporter.progress(*step)
     finally:

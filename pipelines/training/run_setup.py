@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from featshard.captioner import run_folder
-from featshard.captioner.config import Inputs, ModelConfig, Schedule
+from featshard.captioner.config import FamilyConfig, Inputs, Schedule
 from featshard.captioner.data import SPLITS, Dataset, Vocabulary, split_words
 from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import read_position
@@ -24,29 +24,28 @@ LOCK = ".lock"
 
 
 def describe_run(
-    store: FeatureStore, dataset: Dataset, model: ModelConfig, schedule: Schedule, seed: int
+    store: FeatureStore, dataset: Dataset, model: FamilyConfig, schedule: Schedule, seed: int
 ) -> RunDescription:
     vocabulary = dataset.vocabulary()
     features = {group: store.version(group) for group in model.groups}
-    if model.name == "sda" and not features["regions"].has_field("labels"):
-        raise FeatshardError(f"sda needs the regions' labels, and {store.location} was imported without them.")
+    if "labels" in model.reads and not features["regions"].has_field("labels"):
+        raise FeatshardError(f"{model.name} needs the regions' labels, and {store.location} has none.")
     inputs = Inputs(
         tokens=len(vocabulary),
         channels={group: each.fields[0].shape[-1] for group, each in features.items() if group != "concepts"},
-        labels=len(store.names("regions", "labels")) if model.name == "sda" else 0,
+        labels=len(store.names("regions", "labels")) if "labels" in model.reads else 0,
         concept_rows=_concept_rows(features["concepts"], vocabulary) if "concepts" in features else [],
     )
     digest = hashlib.sha256()
     for image in dataset.images:
         digest.update(store.image(image.id).digest + msgspec.json.encode([image.split, image.captions]))
-    words = list(vocabulary.words)
     return RunDescription(
         model=model,
         schedule=schedule,
         seed=seed,
         data_sha256=digest.hexdigest(),
         inputs=inputs,
-        words=words,
+        words=list(vocabulary.words),
         features=features,
     )
 
@@ -94,13 +93,11 @@ def resumed(existing: Run, wanted: RunDescription) -> RunDescription:
         )
     if "concepts" in stored.features and "concepts" in wanted.features:
         features = wanted.features | {"concepts": stored.features["concepts"]}
-        wanted = replace(
-            wanted, features=features, inputs=replace(wanted.inputs, concept_rows=stored.inputs.concept_rows)
-        )
+        inputs = replace(wanted.inputs, concept_rows=stored.inputs.concept_rows)
+        wanted = replace(wanted, features=features, inputs=inputs)
     if read_position(existing.folder / run_folder.CHECKPOINT).stage == "xe":
-        stored = replace(
-            stored, schedule=replace(stored.schedule, scst=wanted.schedule.scst, baseline=wanted.schedule.baseline)
-        )
+        schedule = replace(stored.schedule, scst=wanted.schedule.scst, baseline=wanted.schedule.baseline)
+        stored = replace(stored, schedule=schedule)
     if lines := describe_differences(_settings(stored), _settings(wanted), "there", "now"):
         raise FeatshardError(
             f"{existing.folder} holds another run:{lines}\nResume it with its own settings, or give a new folder."

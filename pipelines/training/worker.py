@@ -4,27 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from featshard.captioner.data import CaptionedImage
 from featshard.captioner.run_folder import Run
-from featshard.captioner.training.checkpoint import Epoch
+from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
-from featshard.compute.resources import Device, Precision
-from featshard.compute.runtime import Runtime, memory_checked
-from featshard.pipelines.training.run_features import RunFeatures
+from featshard.compute.resources import Resources
+from featshard.compute.runtime import memory_checked
+from featshard.pipelines.run_features import RunFeatures
 from featshard.store import FeatureStore
-
-
-def captioner_runtime(device: Device, precision: Precision) -> Runtime:
-    """Like extraction's, but in bfloat16 on a GPU too: its range needs no scaling of the loss."""
-    runtime = Runtime.choose(device, precision)
-    if runtime.dtype != torch.float16:
-        return runtime
-    return Runtime(
-        runtime.device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    )
 
 
 @dataclass(frozen=True)
@@ -33,14 +21,11 @@ class TrainingJob:
     store: FeatureStore
     train: Sequence[CaptionedImage]
     val: Sequence[CaptionedImage]
-    device: Device
-    precision: Precision
+    resources: Resources
 
-    def work(self, team: Team, on_step: Callable[[str, int, int], None], on_epoch: Callable[[Epoch], None]) -> None:
-        runtime = captioner_runtime(self.device, self.precision)
+    def work(self, team: Team, on_step: Callable[[str, int, int], None], say: Callable[[str], None]) -> None:
+        runtime = captioner_runtime(self.resources)
         read = partial(RunFeatures(self.run, self.store).prefetched, device=runtime.device)
-        setting = Setting(
-            read=read, device=runtime.device, dtype=runtime.dtype, team=team, on_step=on_step, on_epoch=on_epoch
-        )
+        setting = Setting(read=read, runtime=runtime, team=team, on_step=on_step, say=say)
         with memory_checked():
             Trainer(self.run, self.train, self.val, setting).run()

@@ -105,4 +105,4 @@ def literal_logits(model, features, index, targets):
     """For one caption of image `index`: the logits before each of its tokens."""
     image = {name: tensor[index] for name, tensor in features.items()}
     previous = torch.tensor([1, *targets[:-1]])
-    return torch.stack(list((sda if model.config.is_sda else top_down)(model, image, previous)))
+    return torch.stack(list((sda if model.config.name.startswith("sda") else top_down)(model, image, previous)))

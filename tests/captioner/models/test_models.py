@@ -3,21 +3,21 @@ import pytest
 import torch
 from torch.nn import functional
 
-from featshard.captioner.config import MODELS
 from featshard.captioner.decoding.search import END, NEVER_SAID, PAD, beam_search, sample
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.models.arithmetic import Arithmetic
+from featshard.captioner.models.registry import MODELS
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import losses
 from tests.captioner.models.equations import literal_logits
 from tests.captioner.models.tiny import tiny_features, tiny_model
 
-SMALL = {"normalise_features": True, "rectify_regions": True}
+SMALL = {"normalise_features": True, "add_grid": True}
 VARIANTS = [
     *((name, {}) for name in MODELS),
     ("updown", {"project_regions": False}),
-    ("cfg", {**SMALL, "add_grid": True}),
-    ("sda", {**SMALL, "cosine_sharpness": 5.0, "add_grid": True}),
+    ("cfg", {**SMALL, "rectify_regions": True}),
+    ("sda", {**SMALL, "cosine_sharpness": 5.0}),
 ]
 TARGETS = torch.tensor(
     [[[4, 5, 2, 0, 0], [8, 7, 6, 3, 2]], [[6, 2, 0, 0, 0], [0] * 5], [[4, 4, 5, 2, 0], [7, 7, 7, 7, 7]]]

@@ -2,8 +2,8 @@
 
 import torch
 
-from featshard.captioner.config import Inputs, ModelConfig
-from featshard.captioner.models import build_model
+from featshard.captioner.config import Inputs
+from featshard.captioner.models.registry import family_of
 
 
 def tiny_model(name, tokens=9, seed=0, **options):
@@ -11,7 +11,7 @@ def tiny_model(name, tokens=9, seed=0, **options):
     inputs = Inputs(
         tokens=tokens, channels={"regions": 7, "grid": 11, "global": 11}, labels=4, concept_rows=[4, 5, tokens]
     )
-    model = build_model(ModelConfig(name=name, embedding=5, hidden=6, attention=4, **options), inputs).double()
+    model = family_of(name)(name=name, embedding=5, hidden=6, attention=4, **options).build(inputs).double()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
     return model

@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace
 
-from featshard.captioner.config import MODELS, default_schedule
+from featshard.captioner.config import small_schedule
+from featshard.captioner.models.registry import MODELS
 from featshard.captioner.training import trainer
 from featshard.pipelines import Reporter, caption, train, train_concepts
 from featshard.store import FeatshardError
@@ -178,5 +179,5 @@ def test_both_stages_and_decoding_on_a_gpu(world, tmp_path, name):
 
 @pytest.mark.parametrize("images", [50, 300, 2000, 6000])
 def test_the_small_recipe_gives_any_data_set_enough_steps(images):
-    xe = default_schedule("cfg", "small", images).xe
+    xe = small_schedule(images, 4).xe
     assert 250 <= xe.epochs * images / xe.images <= 1200

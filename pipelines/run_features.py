@@ -73,9 +73,9 @@ class RunFeatures:
 
     def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
         model = self.run.description.model
-        groups = [group for group in model.groups if group != "grid" or model.is_sda]
+        groups = [group for group in model.groups if group != "grid" or "grid" in model.reads]
         batches = {group: self._batch(ids, group) for group in groups}
-        if model.add_grid:
+        if "grid_at_boxes" in model.reads:
             batches["regions"]["grid_at_boxes"] = self._grid_at_boxes(ids, batches["regions"]["boxes"])
         return batches
 
@@ -83,9 +83,8 @@ class RunFeatures:
         return model_features(self.batches(ids), self.run.description.inputs, device) if ids else {}
 
     def prefetched(self, batches: Iterable[list[str]], device: torch.device) -> Iterator[dict[str, Tensor]]:
-        return map_ahead(
-            lambda ids: self.tensors(ids, device), batches, threads=2 if device.type == "cuda" else 1, ahead=2
-        )
+        threads = 2 if device.type == "cuda" else 1
+        return map_ahead(lambda ids: self.tensors(ids, device), batches, threads=threads, ahead=2)
 
     def _grid_at_boxes(self, ids: Sequence[str], boxes: np.ndarray) -> np.ndarray:
         """A few images at a time, since a batch of grids is far larger than the processor's cache."""
