@@ -6,11 +6,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featshard.captioner.config import Inputs
+from featshard.captioner.config import FamilyConfig, Inputs
+from featshard.store.errors import FeatshardError
 from featshard.store.layout.records import Arrays
+from featshard.store.layout.versions import Field, Version
 
 CONCEPTS_USED = 5
 LEAST_CONCEPT_SCORE = 0.05  # a detector of 80 classes has nothing to say about most of them
+# The fields behind each input: their group, their name and their axes.
+_FIELDS = {
+    "regions": [("regions", "features", "regions × channels")],
+    "labels": [("regions", "labels", "regions")],
+    "grid_at_boxes": [("regions", "boxes", "regions × 4"), ("grid", "features", "rows × columns × channels")],
+    "grid": [("grid", "features", "rows × columns × channels")],
+    "global": [("global", "features", "channels")],
+    "concepts": [("concepts", "words", "words"), ("concepts", "scores", "words")],
+}
+
+
+def check_fields(model: FamilyConfig, versions: Mapping[str, Version], store: str) -> None:
+    """Imported groups, and users' own, can hold anything."""
+    for kind, name, axes in (needed for each in model.reads for needed in _FIELDS[each]):
+        fields, may_vary = versions[kind].fields, kind in ("regions", "concepts")
+        usable = [field for field in fields if field.name == name and (may_vary or not field.is_variable)]
+        if not usable or len(usable[0].shape) != len(axes.split("×")):
+            found = ", ".join(f"{field.name} ({field.describe_shape()})" for field in fields)
+            raise FeatshardError(
+                f"{model.name} needs the field {name} ({axes}) in {versions[kind].group}, and {store} has {found}."
+            )
+
+
+def features_field(version: Version) -> Field:
+    return next(field for field in version.fields if field.name == "features")
 
 
 def model_features(batches: Mapping[str, Arrays], inputs: Inputs, device: torch.device) -> dict[str, Tensor]:

@@ -15,7 +15,10 @@ Item = dict[str, Any]
 
 
 class FeatureDataset(Dataset[Item]):
-    """An item is {"id": …, group: {field: tensor, "count": …}}, for `images`, or for all that have every group."""
+    """An item is {"id": …, group: {field: tensor, "count": …}}, for `images`, or for all that have every group.
+
+    A group whose number of rows varies, such as regions, also gets a "mask", unless it has a field of that name.
+    """
 
     def __init__(
         self,
@@ -45,23 +48,20 @@ class FeatureDataset(Dataset[Item]):
         ids = [self.ids[index] for index in indexes]
         items: list[Item] = [{"id": image} for image in ids]
         for version in self._versions:
+            rows = next((field.name for field in version.fields if field.is_variable), None)
             for item, arrays in zip(items, self.store.get_many(ids, version.id), strict=True):
+                count = len(arrays[rows]) if rows else 1
+                mask = {"mask": torch.ones(count, dtype=torch.bool)} if rows else {}
                 tensors = {field: torch.from_numpy(array) for field, array in arrays.items()}
-                first = version.fields[0]
-                item[version.group] = tensors | {
-                    "count": torch.tensor(len(arrays[first.name]) if first.is_variable else 1)
-                }
+                item[version.group] = mask | tensors | {"count": torch.tensor(count)}
         return items
 
 
 def collate(items: Sequence[Item]) -> Item:
-    """Stacked and zero-padded. Regions and concepts also get a "mask" of the rows that are not padding."""
+    """Stacked and zero-padded, so that a group's "mask" tells which rows are not padding."""
     batch: Item = {"id": [item["id"] for item in items]}
     for group in (key for key in items[0] if key != "id"):
-        counts = torch.stack([item[group]["count"] for item in items])
         fields = (field for field in items[0][group] if field != "count")
         batch[group] = {name: pad_sequence([item[group][name] for item in items], batch_first=True) for name in fields}
-        batch[group]["count"] = counts
-        if group in ("regions", "concepts"):
-            batch[group]["mask"] = torch.arange(int(counts.max())) < counts[:, None]
+        batch[group]["count"] = torch.stack([item[group]["count"] for item in items])
     return batch

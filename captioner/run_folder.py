@@ -33,7 +33,7 @@ class RunDescription(msgspec.Struct, frozen=True, kw_only=True):
     data_sha256: str  # of the images' contents, their splits and their captions
     inputs: Inputs
     words: list[str]
-    features: dict[str, Version]  # the version of each group that the model reads
+    features: dict[str, Version]  # the version of each kind of group that the model reads
 
 
 @dataclass(frozen=True)

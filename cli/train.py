@@ -14,6 +14,7 @@ from featshard.cli.options import PATH, cache_options, json_option, placement_op
 @caption_options
 @click.option("--model", required=True, type=click.Choice(MODELS))
 @click.option("-o", "--output", "run", required=True, type=PATH, metavar="RUN", help="The run's folder.")
+@click.option("--set", "feature_set", metavar="NAME", help="Train on the groups NAME.regions, NAME.grid and so on.")
 @click.option(
     "--size",
     type=click.Choice(SIZES),

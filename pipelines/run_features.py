@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featshard.captioner.features import model_features
+from featshard.captioner.features import features_field, model_features
 from featshard.captioner.run_folder import CONCEPT_DETECTOR, Run
 from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.concepts.recipe import ConceptRecipe
@@ -32,7 +32,7 @@ def concept_recipe(run: Run) -> ConceptRecipe | None:
 
 
 def stored_versions(run: Run) -> dict[str, Version]:
-    """What a store must have for the run. Trained concepts need not be there: the run can make them."""
+    """What a store must have for the run, by kind. Trained concepts need not be there: the run can make them."""
     versions = dict(run.description.features)
     if recipe := concept_recipe(run):
         del versions["concepts"]
@@ -60,11 +60,11 @@ class RunFeatures:
         self.read_from(store)
 
     def read_from(self, store: FeatureStore) -> None:
-        for group, version in self._needed.items():
+        for version in self._needed.values():
             try:
                 store.version(version.id)
             except NotFoundError:
-                check_same_recipe(self.run, version, store.version(group), store.location)
+                check_same_recipe(self.run, version, store.version(version.group), store.location)
         self.store = store
 
     def require(self, ids: Sequence[str]) -> None:
@@ -73,8 +73,9 @@ class RunFeatures:
 
     def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
         model = self.run.description.model
-        groups = [group for group in model.groups if group != "grid" or "grid" in model.reads]
-        batches = {group: self._batch(ids, group) for group in groups}
+        batches = {kind: self._batch(ids, kind) for kind in model.groups if kind != "grid" or "grid" in model.reads}
+        if "regions" in batches and not (rows := features_field(self._needed["regions"])).is_variable:
+            batches["regions"]["count"] = np.full(len(ids), rows.shape[0])
         if "grid_at_boxes" in model.reads:
             batches["regions"]["grid_at_boxes"] = self._grid_at_boxes(ids, batches["regions"]["boxes"])
         return batches
@@ -89,18 +90,18 @@ class RunFeatures:
     def _grid_at_boxes(self, ids: Sequence[str], boxes: np.ndarray) -> np.ndarray:
         """A few images at a time, since a batch of grids is far larger than the processor's cache."""
         version = self._needed["grid"]
-        pooled = torch.empty((*boxes.shape[:2], version.fields[0].shape[-1]), dtype=torch.float16)
+        pooled = torch.empty((*boxes.shape[:2], features_field(version).shape[-1]), dtype=torch.float16)
         for start in range(0, len(ids), GRIDS_AT_ONCE):
             for row, grid in enumerate(self.store.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
                 info, cells = self.store.image(ids[row]), torch.from_numpy(grid["features"]).float()
                 pooled[row] = pool_boxes(cells, in_unit_square(boxes[row], (info.width, info.height)))
         return pooled.numpy()
 
-    def _batch(self, ids: Sequence[str], group: str) -> Arrays:
+    def _batch(self, ids: Sequence[str], kind: str) -> Arrays:
         try:
-            return self.store.batch(ids, self.run.description.features[group].id)
+            return self.store.batch(ids, self.run.description.features[kind].id)
         except NotFoundError:
-            if group in self._needed:
+            if kind in self._needed:
                 raise
         made = [self._concepts_of(image) for image in ids]
         return {field: np.stack([each[field] for each in made]) for field in ("words", "scores")}
@@ -108,7 +109,7 @@ class RunFeatures:
     def _concepts_of(self, image: str) -> Arrays:
         recipe, detector = self._detector
         info = self.store.image(image)
-        inputs = {group: self.store.get(image, version.id) for group, version in recipe.description.inputs.items()}
+        inputs = {kind: self.store.get(image, version.id) for kind, version in recipe.description.inputs.items()}
         return detector(inputs, info.digest, (info.width, info.height))
 
     @cached_property

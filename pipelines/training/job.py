@@ -39,6 +39,7 @@ def train(
     *,
     model: str | ModelConfig | FamilyConfig,
     splits: PathLike | None = None,
+    feature_set: str | None = None,
     size: Size = "paper",
     schedule: Schedule | None = None,
     xe_epochs: int | None = None,
@@ -69,18 +70,18 @@ def train(
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
     with run_setup.claimed(folder) as existing:
         if isinstance(model, str):
-            has_grid = "grid" in (existing.description.features if existing else features.groups())
-            model = family.sized(model, size, has_grid=has_grid)
+            model = family.sized(model, size, has_grid=run_setup.grid_adds_to_regions(features, feature_set, existing))
         model = msgspec.convert(model, family, from_attributes=True)
         schedule = _adjusted(schedule or model.schedule(size, len(train_images)), xe_epochs, scst_epochs, baseline)
-        wanted = run_setup.describe_run(features, dataset, model, schedule, seed)
+        wanted = run_setup.describe_run(features, dataset, model, schedule, seed, feature_set)
         current = Run(folder, run_setup.resumed(existing, wanted) if existing else wanted)
-        concepts = ConceptRecipe.of_store(features.snapshot) if "concepts" in model.groups and not existing else None
+        new_concepts = None if existing else wanted.features.get("concepts")
+        concepts = ConceptRecipe.of_store(features.snapshot, new_concepts.group) if new_concepts else None
         if concepts:
             run_setup.refuse_leaks(features, dataset, concepts)
         job = TrainingJob(current, features, train_images, val_images, resources)
-        for group, version in wanted.features.items():
-            if not (existing and group == "concepts"):
+        for kind, version in wanted.features.items():
+            if not (existing and kind == "concepts"):
                 require_images(features, version, [image.id for image in (*job.train, *job.val)])
         run_setup.begin_run(current, dataset, concepts)
         if workers or address:

@@ -11,30 +11,47 @@ from msgspec.structs import replace
 from featshard.captioner import run_folder
 from featshard.captioner.config import FamilyConfig, Inputs, Schedule
 from featshard.captioner.data import SPLITS, Dataset, Vocabulary, split_words
+from featshard.captioner.features import check_fields, features_field
 from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import read_position
 from featshard.extract.concepts.recipe import NOUN, PARTS_OF_SPEECH, ConceptRecipe
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
-from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.layout.versions import Version, describe_differences, group_name
 from featshard.store.locks import exclusively
 from featshard.store.wording import examples
 
 LOCK = ".lock"
 
 
+def grid_adds_to_regions(store: FeatureStore, feature_set: str | None, existing: Run | None) -> bool:
+    """Not to regions without boxes, nor to those that were pooled from it."""
+    of_set = {
+        each.kind: each
+        for each in map(store.version, store.groups())
+        if each.group == group_name(feature_set, each.kind)
+    }
+    versions = existing.description.features if existing else of_set
+    regions = versions.get("regions")
+    return bool("grid" in versions and regions and regions.has_field("boxes") and "pooled_from" not in regions.recipe)
+
+
 def describe_run(
-    store: FeatureStore, dataset: Dataset, model: FamilyConfig, schedule: Schedule, seed: int
+    store: FeatureStore,
+    dataset: Dataset,
+    model: FamilyConfig,
+    schedule: Schedule,
+    seed: int,
+    feature_set: str | None = None,
 ) -> RunDescription:
     vocabulary = dataset.vocabulary()
-    features = {group: store.version(group) for group in model.groups}
-    if "labels" in model.reads and not features["regions"].has_field("labels"):
-        raise FeatshardError(f"{model.name} needs the regions' labels, and {store.location} has none.")
+    features = {kind: store.version(group_name(feature_set, kind)) for kind in model.groups}
+    check_fields(model, features, store.location)
     inputs = Inputs(
         tokens=len(vocabulary),
-        channels={group: each.fields[0].shape[-1] for group, each in features.items() if group != "concepts"},
-        labels=len(store.names("regions", "labels")) if "labels" in model.reads else 0,
-        concept_rows=_concept_rows(features["concepts"], vocabulary) if "concepts" in features else [],
+        channels={kind: features_field(each).shape[-1] for kind, each in features.items() if kind != "concepts"},
+        labels=len(store.names(features["regions"].id, "labels")) if "labels" in model.reads else 0,
+        concept_rows=_concept_rows(store, features["concepts"], vocabulary) if "concepts" in features else [],
     )
     digest = hashlib.sha256()
     for image in dataset.images:
@@ -111,9 +128,9 @@ def _settings(run: RunDescription) -> dict[str, object]:
     return {**msgspec.to_builtins(settings), "features": features}
 
 
-def _concept_rows(concepts: Version, vocabulary: Vocabulary) -> list[int]:
+def _concept_rows(store: FeatureStore, concepts: Version, vocabulary: Vocabulary) -> list[int]:
     """A class such as "dining table" shares the embedding of its last word."""
-    names = concepts.names["words"]
+    names = store.names(concepts.id, "words")
     rows, unused = [], len(vocabulary)
     for words, part in zip(split_words(names), concepts.names.get(PARTS_OF_SPEECH, [NOUN] * len(names)), strict=True):
         row = vocabulary.ids.get(words[-1] if words else "", unused) if part == NOUN else -1

@@ -1,0 +1,109 @@
+"""Training on a second set of features, whose shapes are unlike the first's."""
+
+import numpy as np
+import pytest
+import torch
+
+from featshard.captioner.loading import FeatureDataset, collate
+from featshard.captioner.run_folder import Run
+from featshard.pipelines import caption, train
+from featshard.pipelines.captioning.live import LiveCaptions
+from featshard.pipelines.run_features import RunFeatures
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.layout import records
+from featshard.store.layout.catalog import content_digest
+from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import VARIABLE, Field, Version
+from featshard.store.writer import open_writer
+from tests.support.scenes import ANIMALS, SCHEDULE, quick_config, scene, subject, write_captions, write_store
+
+IMAGES = range(63)
+BRIEFLY = {"schedule": SCHEDULE, "xe_epochs": 1, "scst_epochs": 0}
+
+
+def add_group(store, group, arrays_of, recipe=None, names=None):
+    """A field is variable if its length differs between the first two images."""
+    first, second = arrays_of(0), arrays_of(1)
+    fields = tuple(
+        Field(name, str(each.dtype), each.shape if each.shape == second[name].shape else (VARIABLE, *each.shape[1:]))
+        for name, each in first.items()
+    )
+    version = Version(group, recipe or {"model": "second"}, fields, names or {})
+    with open_writer(store) as writer:
+        writer.declare(version)
+        shard = ShardWriter(writer.scratch, version, device="cpu", precision="float32")
+        for number in IMAGES:
+            shard.add(records.encode(content_digest(b"scene %d" % number), fields, arrays_of(number)))
+        writer.publish([shard.seal()], [])
+
+
+def signed(number, kind, width):
+    return 0.15 - scene(number)[kind]["features"][..., :width]
+
+
+def add_set(store, name, **recipe):
+    def regions(number):
+        first = scene(number)["regions"]
+        return {"boxes": first["boxes"], "features": signed(number, "regions", 12), "labels": first["labels"] + 400}
+
+    labels = {"labels": [*map(str, range(400)), *ANIMALS]}
+    add_group(store, f"{name}.regions", regions, {"model": "second", **recipe}, labels)
+    add_group(store, f"{name}.grid", lambda number: {"features": signed(number, "grid", 10)[:3]})
+    add_group(store, f"{name}.global", lambda number: {"features": signed(number, "global", 7)})
+    add_group(store, f"{name}.concepts", lambda number: scene(number)["concepts"], names={"words": [*ANIMALS, "table"]})
+
+
+@pytest.fixture
+def world(tmp_path):
+    store = write_store(tmp_path / "store", IMAGES)
+    add_set(store, "second")
+    return store, write_captions(tmp_path / "captions.json", range(45), range(45, 54), range(54, 63))
+
+
+@pytest.mark.parametrize("name", ["cfg", "sda", "sda-gs"])
+def test_a_run_learns_from_its_set_alone(world, tmp_path, name):
+    options = {"model": quick_config(name), "schedule": SCHEDULE, "xe_epochs": 21, "scst_epochs": 0}
+    train(*world, run := tmp_path / "run", feature_set="second", **options)
+    only_second = write_store(tmp_path / "only", IMAGES, groups=[])
+    add_set(only_second, "second")
+    captions = caption(run, only_second, split="test").captions
+    assert sum(subject(number) in each.caption for number, each in enumerate(captions, 54)) >= 8
+    store = FeatureStore.open(only_second)
+    _, views = LiveCaptions(run, store, "cpu", "float32").caption(store, "scene54")
+    assert all(view.heat.max() > 0 for view in views)
+    with pytest.raises(FeatshardError, match="holds another run"):
+        train(*world, run, **options)
+    with pytest.raises(FeatshardError, match=r"no 'second\."):
+        caption(run, write_store(tmp_path / "first", [1]))
+
+
+@pytest.mark.parametrize("name", ["updown", "sda"])
+def test_small_joins_no_grid_to_regions_that_were_pooled_from_it(world, tmp_path, name):
+    add_set(world[0], "pooled", pooled_from="its grid")
+    for feature_set, joins in (("second", True), ("pooled", False), ("pooled", False)):  # the last resumes
+        train(*world, tmp_path / feature_set, model=name, size="small", feature_set=feature_set, **BRIEFLY)
+        assert Run.open(tmp_path / feature_set).description.model.add_grid == joins
+
+
+def test_groups_of_ones_own(world, tmp_path):
+    store = world[0]
+    add_group(store, "own.regions", lambda number: {"features": signed(number, "regions", 5)[:2].astype(np.float32)})
+    add_group(store, "own.global", lambda number: {"vector": signed(number, "global", 5)})
+    with pytest.raises(FeatshardError, match=r"needs the field features \(channels\) in own.global, .* vector \(5\)"):
+        train(*world, tmp_path / "run", model="sda-g", feature_set="own")
+    train(*world, tmp_path / "run", model=quick_config("updown"), feature_set="own", **BRIEFLY)
+    features = RunFeatures(Run.open(tmp_path / "run"), FeatureStore.open(store))
+    assert features.tensors(["scene0", "scene1"], torch.device("cpu"))["region_mask"].tolist() == [[True] * 2] * 2
+
+
+def test_a_data_set_masks_every_group_whose_rows_vary(world):
+    add_group(world[0], "words", lambda number: {"size": np.ones(4), "ids": np.arange(1 + number % 2)})
+    dataset = FeatureDataset(world[0], ["second.regions", "second.grid", "words"], ["scene0", "scene1"])
+    batch = collate([dataset[0], dataset[1]])
+    assert batch["second.regions"]["mask"].tolist() == [[True, True, False], [True] * 3]
+    assert batch["words"]["mask"].tolist() == [[True, False], [True, True]]
+    assert batch["words"]["count"].tolist() == [1, 2]
+    assert {name: each.shape for name, each in batch["second.grid"].items()} == {
+        "features": (2, 3, 4, 10),
+        "count": (2,),
+    }
