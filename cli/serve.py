@@ -1,13 +1,12 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, device_option, moved_weights_options, precision_option, store_argument
+from featshard.cli.options import PATH, device_option, moved_weights_options, precision_option, store_or_url_argument
 
 
 @click.command("serve")
-@store_argument
+@store_or_url_argument
 @click.option("--run", type=PATH, metavar="RUN", help="Also give this run's captions.")
 @click.option("--uploads", type=PATH, metavar="DIR", help="Take uploaded images, and keep their files here.")
 @click.option("--host", default="127.0.0.1", show_default=True)
@@ -17,7 +16,7 @@ from featshard.cli.options import PATH, device_option, moved_weights_options, pr
 @moved_weights_options
 @device_option
 @precision_option
-def command(store: Path, **options: Any) -> None:
+def command(store: str, **options: Any) -> None:
     """Serve a store over HTTP, with a web page.
 
     The tokens come from FEATSHARD_TOKEN and, for uploads, FEATSHARD_UPLOAD_TOKEN. One that is not set is made

@@ -1,15 +1,13 @@
-from pathlib import Path
-
 import click
 
-from featshard.cli.options import json_option, store_argument
+from featshard.cli.options import json_option, store_or_url_argument
 
 
 @click.command("vacuum")
-@store_argument
+@store_or_url_argument
 @click.option("--drop-version", "drop_versions", multiple=True, metavar="ID", help="Delete this version of a group.")
 @json_option
-def command(store: Path, drop_versions: tuple[str, ...], as_json: bool) -> None:
+def command(store: str, drop_versions: tuple[str, ...], as_json: bool) -> None:
     """Merge small shards and drop superseded records. Safe beside readers."""
     from featshard.cli.terminal import print_json, say
     from featshard.pipelines.reporting import format_bytes

@@ -1,15 +1,14 @@
 from functools import partial
-from pathlib import Path
 
 import click
 
-from featshard.cli.options import json_option, store_argument
+from featshard.cli.options import json_option, store_or_url_argument
 
 
 @click.command("verify")
-@store_argument
+@store_or_url_argument
 @json_option
-def command(store: Path, as_json: bool) -> None:
+def command(store: str, as_json: bool) -> None:
     """Check every byte of a store, and name the images that damage affects."""
     from featshard.cli.terminal import print_json, say, say_damage, terminal_reporter
     from featshard.pipelines.reporting import format_bytes

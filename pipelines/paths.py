@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from featshard.extract.settings import MovedWeights
+from featshard.store.backends.opening import local_path
 from featshard.store.locks import exclusively
 
 PathLike = str | os.PathLike[str]
 
 
 def user_path(path: PathLike) -> Path:
-    return Path(path).expanduser()
+    """A URL is refused. Give a store's location to the store as it is."""
+    return local_path(path)
 
 
 def user_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:

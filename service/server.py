@@ -41,7 +41,7 @@ def serve(
     announce: Callable[[str], None] = print,
 ) -> None:
     """Serve until SIGINT or SIGTERM. The arguments are the options of `featshard serve`."""
-    live, tokens = LiveStore(user_path(store).absolute()), Tokens.from_environment(with_uploads=uploads is not None)
+    live, tokens = LiveStore(store), Tokens.from_environment(with_uploads=uploads is not None)
     certificate, key = (None if path is None else str(user_path(path)) for path in (tls_cert, tls_key))
     _check_tls(certificate, key)
     with ExitStack() as stack:
@@ -51,8 +51,8 @@ def serve(
 
             captions = Captions(LiveCaptions(user_path(run), live.now(), device, precision))
         if uploads is not None:
-            moved = moved_weights(detector_weights, backbone_weights)
-            accepting = stack.enter_context(open_uploads(live.root, user_path(uploads), moved, device, precision))
+            root, moved = user_path(live.location), moved_weights(detector_weights, backbone_weights)
+            accepting = stack.enter_context(open_uploads(root, user_path(uploads), moved, device, precision))
         config = uvicorn.Config(
             create_app(live, tokens, accepting, captions),
             ssl_certfile=certificate,
@@ -75,7 +75,7 @@ def serve(
         if not (certificate or ipaddress.ip_address(address).is_loopback):
             announce("Without --tls-cert, tokens and features cross the network unencrypted.")
         shown = f"[{host}]" if ":" in host else host
-        announce(f"Serving {live.root} at {'https' if certificate else 'http'}://{shown}:{port}")
+        announce(f"Serving {live.location} at {'https' if certificate else 'http'}://{shown}:{port}")
         server.run([listener])
 
 

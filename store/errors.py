@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 
+MISSING = "is missing"
+DIFFERS = "differs from its checksum"
+
 
 class FeatshardError(Exception):
     """Something the user can put right; the message says what and how."""
@@ -20,6 +23,14 @@ class AmbiguousNameError(NotFoundError):
 
 class DamagedStoreError(FeatshardError):
     """A file of the store is missing, or differs from what was written."""
+
+    def __init__(self, message: str, problem: str = DIFFERS) -> None:
+        super().__init__(message)
+        self.problem = problem  # words that can follow the file's name
+
+
+class NoStoreError(FeatshardError):
+    """There is no store at this place."""
 
 
 class StoreBusyError(FeatshardError):

@@ -1,12 +1,11 @@
 """Writing that survives a crash."""
 
-import errno
 import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-MISSING = "is missing"
+from featshard.store.errors import MISSING as MISSING
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -37,12 +36,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def read_problem(error: OSError) -> str:
-    """How a file is damaged, if that is what the error means. Any other, such as a lack of permission, is raised."""
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return MISSING
-    if error.errno == errno.EIO:
-        return "cannot be read from the disk"
-    raise error

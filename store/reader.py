@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store.backends.opening import Location, open_snapshot
+from featshard.store.backends.opening import Location, open_storage
+from featshard.store.backends.storage import Storage
 from featshard.store.errors import DamagedStoreError, NotFoundError
 from featshard.store.layout.catalog import Catalog
-from featshard.store.layout.records import Arrays, Batch
+from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version
-from featshard.store.snapshot import BaseSnapshot, Failure, on_latest
+from featshard.store.snapshot import Failure, Snapshot, folded, on_latest
 
 T = TypeVar("T")
 ImageName = str | int
@@ -34,14 +35,14 @@ class FeatureStore:
     It is safe to share between threads, to fork and to pickle.
     """
 
-    def __init__(self, snapshot: BaseSnapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self._opened = snapshot  # decides which images and versions there are
         self._files = snapshot  # says where their records lie, and moves on when vacuum has moved them
 
     @classmethod
     def open(
         cls,
-        location: Location,
+        location: Location | Storage,
         *,
         token: str | None = None,
         cache: Location | None = None,
@@ -49,9 +50,7 @@ class FeatureStore:
     ) -> Self:
         """Open a folder, or the URL of `featshard serve`. For a URL, `token` defaults to FEATSHARD_TOKEN, and
         the folder `cache` keeps up to `cache_gigabytes` (20) of what has been fetched."""
-        store = cls(open_snapshot(location, token, cache, cache_gigabytes))
-        store._catalog()
-        return store
+        return cls(on_latest(Snapshot(open_storage(location, token, cache, cache_gigabytes)), Snapshot.loaded))
 
     @classmethod
     def of(cls, store: "Location | FeatureStore") -> "FeatureStore":
@@ -67,7 +66,7 @@ class FeatureStore:
 
     def close(self) -> None:
         """Free the index. Arrays that were handed out stay valid."""
-        self._opened = self._files = self._opened.at(self._opened.manifest)
+        self._opened = self._files = Snapshot(self._opened.storage, self._opened.manifest)
 
     def __enter__(self) -> Self:
         return self
@@ -94,12 +93,14 @@ class FeatureStore:
         return self._opened.location
 
     @property
-    def snapshot(self) -> BaseSnapshot:
+    def snapshot(self) -> Snapshot:
         """For featshard's own jobs, which need the manifest and the index."""
         return self._opened
 
-    def groups(self) -> list[str]:
-        return list(self._opened.manifest.current)
+    def groups(self, kind: str | None = None) -> list[str]:
+        """All of them, or those of one kind, such as "grid": first that of the set without a name."""
+        groups = list(self._opened.manifest.current)
+        return sorted((each for each in groups if self.version(each).kind == kind), key=kind.__ne__) if kind else groups
 
     def version(self, group: str) -> Version:
         """A group's recipe, fields and names. Its `id` goes on naming it after a newer version is made."""
@@ -115,12 +116,30 @@ class FeatureStore:
 
     def ids(self, group: str | None = None) -> Iterator[str]:
         """Every image's id, or only those that have `group`, in the order in which they were added."""
-        catalog = self._catalog()
+        return self._catalog().ids() if group is None else map(self._catalog().id, self.positions(group).tolist())
+
+    def positions(self, group: str | None = None) -> NDArray[np.intp]:
+        """The places in `ids()` of every image, or of those that have `group`."""
         if group is None:
-            return catalog.ids()
-        keys = catalog.keys(self.version(group))
+            return np.arange(len(self))
+        keys = self._catalog().keys(self.version(group))
         places = self._following_files(group, lambda files, version_id: files.locations(version_id).find(keys))
-        return map(catalog.id, np.flatnonzero(places >= 0).tolist())
+        return np.flatnonzero(places >= 0)
+
+    def position(self, image: ImageName) -> int:
+        return self._catalog().resolve(image)
+
+    def ids_at(self, positions: Iterable[int]) -> list[str]:
+        return list(map(self._catalog().id, positions))
+
+    def ids_containing(self, text: str) -> NDArray[np.intp]:
+        """The positions of the ids that have this text, in whatever case."""
+        return np.flatnonzero(np.strings.find(self._opened.folded_ids, folded(text)) >= 0)
+
+    def batch_bytes(self, images: Iterable[ImageName], group: str) -> int:
+        """The most that `batch` would give, without reading it."""
+        rows = self._on_records(images, group, lambda files, version_id, locations: locations["rows"])
+        return len(rows) * self.version(group).largest_record(int(rows.max(initial=0)))
 
     def image(self, image: ImageName) -> ImageInfo:
         catalog = self._catalog()
@@ -130,7 +149,7 @@ class FeatureStore:
 
     def failures(self) -> list[Failure]:
         """The inputs that failed when they were last tried, with the reasons."""
-        return on_latest(self._opened.at(), BaseSnapshot.failures)
+        return on_latest(Snapshot(self._opened.storage), Snapshot.failures)
 
     def get(self, image: ImageName, group: str) -> Arrays:
         """One image's arrays, by field."""
@@ -138,21 +157,20 @@ class FeatureStore:
 
     def get_many(self, images: Iterable[ImageName], group: str) -> list[Arrays]:
         """Like `get` for each, in one read."""
-        return self._read(images, group).records()
+        return self._on_records(images, group, Snapshot.read_batch).records()
 
     def batch(self, images: Iterable[ImageName], group: str) -> Arrays:
         """The images' arrays, stacked and zero-padded, and "count": each image's number of regions or
         concepts (1 for a grid or a global vector)."""
-        return self._read(images, group).arrays()
+        return self._on_records(images, group, Snapshot.read_batch).arrays()
 
-    def _read(self, images: Iterable[ImageName], group: str) -> Batch:
+    def _on_records(self, images: Iterable[ImageName], group: str, work: Callable[[Snapshot, str, Any], T]) -> T:
         if isinstance(images, str):
             raise TypeError("batch() and get_many() take a list of images; get() takes one.")
         catalog = self._catalog()
         positions = [catalog.resolve(image) for image in images]
         return self._following_files(
-            group,
-            lambda files, version_id: files.read_batch(version_id, _locate(files, version_id, catalog, positions)),
+            group, lambda files, version_id: work(files, version_id, _locate(files, version_id, catalog, positions))
         )
 
     def _catalog(self) -> Catalog:
@@ -164,11 +182,11 @@ class FeatureStore:
                 if not self.refresh() and self._opened is opened:
                     raise
 
-    def _following_files(self, group: str, work: Callable[[BaseSnapshot, str], T]) -> T:
+    def _following_files(self, group: str, work: Callable[[Snapshot, str], T]) -> T:
         """Run `work`, and again on the present files if vacuum has removed one that it needs."""
         version_id, known = self._opened.manifest.version_id(group), self._files
 
-        def attempt(files: BaseSnapshot) -> T:
+        def attempt(files: Snapshot) -> T:
             if files is not known:
                 self._files = files
             return work(files, files.manifest.version_id(version_id))
@@ -176,7 +194,7 @@ class FeatureStore:
         return on_latest(known, attempt)
 
 
-def _locate(files: BaseSnapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
+def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
     version, locations = files.manifest.series[version_id].version, files.locations(version_id)
     places = locations.find(catalog.keys(version, positions))
     for index in np.flatnonzero(places < 0):

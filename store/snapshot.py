@@ -1,26 +1,31 @@
-"""The store as one manifest describes it. The index is read when it is first needed."""
+"""The store as one manifest describes it, wherever it is kept. The index is read when it is first needed."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from functools import cached_property
+import tempfile
+import unicodedata
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
+from featshard.store.backends.opening import Location, open_storage
+from featshard.store.backends.storage import Read, ReadInto, Span, Storage, tried_again
 from featshard.store.errors import DamagedStoreError
+from featshard.store.layout import records
 from featshard.store.layout.catalog import Catalog
+from featshard.store.layout.copies import intact_parts, read_log, read_manifest
 from featshard.store.layout.locations import Locations
-from featshard.store.layout.logs import read_log, read_part
-from featshard.store.layout.manifest import Log, Manifest, Part, read_manifest, shard_file
-from featshard.store.layout.records import Batch, Record
-from featshard.store.layout.shard_reading import check_size, read_into, read_record
+from featshard.store.layout.manifest import Manifest, Part, Shard, encode_manifest, shard_file
 from featshard.store.layout.versions import Version
 
 T = TypeVar("T")
-S = TypeVar("S", bound="BaseSnapshot")
+Numbers = NDArray[np.integer[Any]]
+PIECE_BYTES = 4 << 20
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -32,38 +37,51 @@ class Failure(msgspec.Struct, frozen=True):
     killed_worker: bool = False
 
 
-class BaseSnapshot(ABC):
-    """Whatever does not depend on where the bytes come from: a folder or a service."""
-
-    def __init__(self, location: str, manifest: Manifest) -> None:
-        self.location, self.manifest = location, manifest
+class Snapshot:
+    def __init__(self, location: Location | Storage, manifest: Manifest | None = None) -> None:
+        self.storage = open_storage(location)
+        self.location, self.manifest = self.storage.location, manifest or read_manifest(self.storage)
         self._locations: dict[str, Locations] = {}
 
-    @abstractmethod
-    def at(self, manifest: Manifest | None = None) -> Self:
-        """The same store under this manifest, or under its present one."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.storage, self.manifest)
 
-    @abstractmethod
-    def attachment(self, part: Part) -> Path:
-        """A checked file on this machine."""
+    def loaded(self) -> "Snapshot":
+        """With its catalog in memory, where a writer cannot remove it."""
+        len(self.catalog)
+        return self
 
-    @abstractmethod
-    def _read_log(self, log: Log) -> bytearray: ...
+    def encoded_manifest(self) -> bytes:
+        return encode_manifest(self.manifest)
 
-    @abstractmethod
-    def _fill(self, batch: Batch, version_id: str, locations: NDArray[Any]) -> None: ...
+    def newer(self) -> "Snapshot | None":
+        """The present state, if the store has changed since this snapshot."""
+        latest = Snapshot(self.storage)
+        return None if latest.manifest.state == self.manifest.state else latest
 
     @cached_property
     def catalog(self) -> Catalog:
-        return Catalog(self._read_log(self.manifest.ids), self._read_log(self.manifest.images), self.manifest.sources)
+        ids, images = (read_log(self.storage, log) for log in (self.manifest.ids, self.manifest.images))
+        return Catalog(ids, images, self.manifest.sources)
+
+    @cached_property
+    def folded_ids(self) -> NDArray[Any]:
+        return np.array(folded(self.catalog.joined_ids()).split("\0")[:-1], np.dtypes.StringDType())
 
     def failures(self) -> list[Failure]:
-        return msgspec.json.Decoder(Failure).decode_lines(self._read_log(self.manifest.failures))
+        return msgspec.json.Decoder(Failure).decode_lines(read_log(self.storage, self.manifest.failures))
+
+    def attachment(self, part: Part) -> Path:
+        """A checked file on this machine."""
+        name = next(intact_parts(self.storage, part, {}, content := memoryview(bytearray(part.size))))
+        if (path := self.storage.path(name)) is None:
+            (path := Path(self._downloads.name, part.name)).write_bytes(content)
+        return path
 
     def locations(self, version_id: str) -> Locations:
         if version_id not in self._locations:
             series = self.manifest.series[version_id]
-            self._locations[version_id] = Locations(self._read_log(series.locations), series.shards)
+            self._locations[version_id] = Locations(read_log(self.storage, series.locations), series.shards)
         return self._locations[version_id]
 
     def places(self, version_id: str, positions: Any = slice(None)) -> NDArray[np.intp]:
@@ -77,55 +95,98 @@ class BaseSnapshot(ABC):
             found &= version.id in self.manifest.series and self.places(version.id) >= 0
         return found
 
-    def read_batch(self, version_id: str, locations: NDArray[Any]) -> Batch:
+    def read_batch(self, version_id: str, locations: NDArray[Any]) -> records.Batch:
         fields = self.manifest.series[version_id].version.fields
-        batch = Batch(fields, len(locations), int(locations["rows"].max(initial=0)))
-        self._fill(batch, version_id, locations)
+        batch = records.Batch(fields, len(locations), int(locations["rows"].max(initial=0)))
+        by_shard: dict[int, list[Span]] = defaultdict(list)
+        for row, (key, shard, offset, size, _) in enumerate(locations.tolist()):
+            by_shard[shard].append((offset, size, partial(batch.read, row, key, size)))
+        self._read_spans(version_id, by_shard)
         return batch
 
-    def newer(self) -> Self | None:
-        """The present state, if the store has changed since this snapshot."""
-        latest = self.at()
-        return None if latest.manifest.state == self.manifest.state else latest
+    def read(self, version_id: str, location: tuple[bytes, int, int, int, int]) -> records.Record:
+        """One record as it is stored, checked."""
+        key, shard, offset, size, rows = location
+        data = self.read_bytes(version_id, *np.array([[shard], [offset], [size]])).tobytes()
+        if not records.is_intact(key, data):
+            raise self.storage.damaged(shard_file(version_id, shard))
+        return records.Record(key, data, rows)
 
+    def read_bytes(self, version_id: str, shards: Numbers, offsets: Numbers, sizes: Numbers) -> memoryview:
+        """Spans of listed shards, joined and unchecked: for a receiver who checks."""
+        listed = series.shards if (series := self.manifest.series.get(version_id)) else {}
+        data, end = np.empty(sizes.sum(dtype=np.int64), np.uint8).data, 0
+        by_shard: dict[int, list[Span]] = defaultdict(list)
+        for shard, offset, size in zip(shards.tolist(), offsets.tolist(), sizes.tolist(), strict=True):
+            if shard not in listed or offset + size > listed[shard].size:
+                raise DamagedStoreError("The store no longer lists these bytes.")
+            by_shard[shard].append((offset, size, partial(_fill, data[end : (end := end + size)])))
+        self._read_spans(version_id, by_shard)
+        return data
 
-class Snapshot(BaseSnapshot):
-    def __init__(self, root: Path, manifest: Manifest | None = None) -> None:
-        super().__init__(str(root), manifest or read_manifest(root))
-        self.root = root
+    def peek(self, version: Version, locations: NDArray[Any], *fields: str) -> list[NDArray[Any]]:
+        """Where each record's values end, then these fields, joined: lists of one length, such as labels and scores.
+        It skips the features, and so the checksum: use it to find images, never to hand out values."""
+        read, names = partial(self.read_bytes, version.id, locations["shard"]), [each.name for each in version.fields]
+        offsets = locations["offset"].astype(np.int64) + records.CHECKSUM_SIZE
+        sizes = np.frombuffer(read(offsets, np.full_like(offsets, 4 * len(names))), "<u4").reshape(-1, len(names))
+        starts = offsets[:, None] + 4 * len(names) + sizes.cumsum(axis=1, dtype=np.int64) - sizes
+        types = {at: np.dtype(version.fields[at].dtype) for at in map(names.index, fields)}
+        lengths = np.min([locations["rows"], *(sizes[:, at] // each.itemsize for at, each in types.items())], axis=0)
+        joined = (np.frombuffer(read(starts[:, at], lengths * each.itemsize), each) for at, each in types.items())
+        return [lengths.cumsum(dtype=np.int64), *joined]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (self.root, self.manifest)
+    def file(self, name: str) -> Part | Shard:
+        if name not in self.manifest.files:
+            raise DamagedStoreError("The store no longer lists this file.")
+        return self.manifest.files[name]
 
-    def at(self, manifest: Manifest | None = None) -> Self:
-        return type(self)(self.root, manifest)
+    def stream(self, name: str, piece_bytes: int = PIECE_BYTES) -> Iterator[memoryview]:
+        """A listed file. One of the index comes in one piece; damage to a shard is raised after the last."""
+        if isinstance(entry := self.file(name), Part):
+            yield memoryview(read_log(self.storage, (entry,)))
+            return
+        checksum = xxh3_64()
+        for offset in range(0, entry.size, piece_bytes):
+            piece = np.empty(min(piece_bytes, entry.size - offset), np.uint8).data
+            self.storage.read_spans([Read(name, entry.checksum, [(offset, len(piece), partial(_fill, piece))])])
+            checksum.update(piece)
+            yield piece
+        if checksum.hexdigest() != entry.checksum:
+            raise self.storage.damaged(name)
 
-    def attachment(self, part: Part) -> Path:
-        return read_part(self.root, part, memoryview(bytearray(part.size)))
-
-    def shard_path(self, version_id: str, number: int) -> str:
-        return f"{self.location}/{shard_file(version_id, number)}"
+    def check_size(self, name: str) -> None:
+        """The quick check, which finds a lost or cut file without reading it."""
+        if (size := self.storage.size(name)) not in (None, self.file(name).size):
+            raise self.storage.damaged(name, f"has {size} bytes instead of {self.file(name).size}")
 
     def check_sizes(self, version_id: str) -> None:
-        for number, shard in self.manifest.series[version_id].shards.items():
-            check_size(Path(self.shard_path(version_id, number)), shard)
+        for number in self.manifest.series[version_id].shards:
+            self.check_size(shard_file(version_id, number))
 
-    def read(self, version_id: str, location: tuple[bytes, int, int, int, int]) -> Record:
-        key, shard, offset, size, rows = location
-        return Record(key, read_record(self.shard_path(version_id, shard), key, offset, size), rows)
+    def problem_of(self, name: str, by_size_alone: bool = False) -> str | None:
+        """How a listed file is damaged, if it is."""
+        try:
+            self.check_size(name)
+            deque(() if by_size_alone else self.stream(name), maxlen=0)
+        except DamagedStoreError as error:
+            return error.problem
+        return None
 
-    def _read_log(self, log: Log) -> bytearray:
-        return read_log(self.root, log)
+    def _read_spans(self, version_id: str, by_shard: dict[int, list[Span]]) -> None:
+        shards = self.manifest.series[version_id].shards if by_shard else {}
+        reads = [Read(shard_file(version_id, each), shards[each].checksum, spans) for each, spans in by_shard.items()]
+        tried_again(partial(self.storage.read_spans, reads))
 
-    def _fill(self, batch: Batch, version_id: str, locations: NDArray[Any]) -> None:
-        by_shard: dict[int, list[tuple[int, bytes, int, int]]] = {}
-        for row, (key, shard, offset, size, _) in enumerate(locations.tolist()):
-            by_shard.setdefault(shard, []).append((row, key, offset, size))
-        for shard, wanted in by_shard.items():
-            read_into(batch, self.shard_path(version_id, shard), wanted)
+    @cached_property
+    def _downloads(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory()
 
 
-def on_latest(snapshot: S, work: Callable[[S], T]) -> T:
+BaseSnapshot = Snapshot
+
+
+def on_latest(snapshot: Snapshot, work: Callable[[Snapshot], T]) -> T:
     """Run `work`, and again on the store's present state if a writer removed a file from under it."""
     while True:
         try:
@@ -134,3 +195,11 @@ def on_latest(snapshot: S, work: Callable[[S], T]) -> T:
             if (newer := snapshot.newer()) is None:
                 raise
             snapshot = newer
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.casefold())
+
+
+def _fill(buffer: memoryview, read_into: ReadInto) -> bool:
+    return read_into([buffer]) == len(buffer)

@@ -1,10 +1,8 @@
 """The one process that may change a store. Every change ends in one atomic replacement of the manifest."""
 
-import os
 import secrets
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -12,76 +10,54 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from featshard.store.errors import ConflictError, FeatshardError
-from featshard.store.files import replace_durably
+from featshard.store.backends.folder import LOCK as LOCK
+from featshard.store.backends.opening import Location, open_storage
+from featshard.store.backends.storage import Changes, Storage
+from featshard.store.errors import ConflictError, NoStoreError
 from featshard.store.layout.catalog import IMAGE, Catalog, ImageEntry, encode_ids, image_row
+from featshard.store.layout.copies import intact_manifests, intact_parts, read_log
 from featshard.store.layout.logs import LogWriter
-from featshard.store.layout.manifest import (
-    MANIFEST,
-    SPARE,
-    Manifest,
-    Series,
-    copies,
-    inspect_manifests,
-    is_store,
-    read_manifest,
-    shard_file,
-    write_manifest,
-)
+from featshard.store.layout.manifest import INDEX, MANIFEST, SHARDS, Manifest, Series, encode_manifest, shard_file
 from featshard.store.layout.shards import SealedShard
 from featshard.store.layout.versions import Version, describe_differences
-from featshard.store.locks import exclusively
 from featshard.store.snapshot import Failure, Snapshot
 
-LOCK = "writer.lock"
-SCRATCH = "scratch"
 LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
 
 
 @contextmanager
-def open_writer(root: Path, *, create: bool = False, patience: float = LOCK_PATIENCE) -> Iterator["StoreWriter"]:
-    """Lock the store for writing."""
-    root = root.absolute()
-    if create and not is_store(root):
-        _make_folder(root)
-    else:
-        read_manifest(root)
-    with exclusively(root / LOCK, f"Another job is writing to {root}.", patience):
-        was_killed = any((root / SCRATCH).glob("*"))
-        shutil.rmtree(root / SCRATCH, ignore_errors=True)
-        # Its own name, so that a worker left over from a killed job cannot write into it.
-        scratch = root / SCRATCH / secrets.token_hex(6)
-        scratch.mkdir(parents=True)
-        try:
-            newest, problems = inspect_manifests(root)
-            manifest = newest or (read_manifest(root) if is_store(root) else Manifest(id=secrets.token_hex(8)))
-            if problems or len({path.read_bytes() for path in copies(root, MANIFEST)}) > 1:
-                write_manifest(root, manifest, scratch)
-            yield StoreWriter(root, scratch, manifest, last_writer_was_killed=was_killed)
-        finally:
-            shutil.rmtree(root / SCRATCH, ignore_errors=True)
+def open_writer(
+    location: Location | Storage, *, create: bool = False, patience: float = LOCK_PATIENCE
+) -> Iterator["StoreWriter"]:
+    """Take the store for writing."""
+    storage = open_storage(location)
+    hold = storage.changing(patience)
+    _manifests(storage, create)  # what is not a store is left untouched
+    with hold as changes:
+        intact = _manifests(storage, create)
+        # The spare is ahead after a kill, or if an older manifest was put back; all that it lists was stored before it.
+        ours = (each for each in intact if each.id == intact[0].id)
+        newest = max(ours, key=lambda each: each.generation, default=Manifest(id=secrets.token_hex(8)))
+        if intact != [newest] * len(storage.copies(MANIFEST)):
+            changes.commit(encode_manifest(newest))
+        yield StoreWriter(storage, changes, newest)
 
 
-def _make_folder(root: Path) -> None:
-    if root.is_file():
-        raise FeatshardError(f"{root} is a file. A store is a folder.")
-    root.mkdir(parents=True, exist_ok=True)
-    names = {name for name in os.listdir(root) if not name.startswith(".")} - {"lost+found"}
-    leftovers = {LOCK, SCRATCH, SPARE} if LOCK in names else set()
-    if MANIFEST not in names and names - leftovers:
-        raise FeatshardError(f"{root} holds other files and no {MANIFEST}. Give a new or empty folder as the store.")
+def _manifests(storage: Storage, may_be_new: bool) -> list[Manifest]:
+    with suppress(*[NoStoreError] if may_be_new else []):
+        return list(intact_manifests(storage, {}))
+    return []
 
 
 class StoreWriter:
-    def __init__(self, root: Path, scratch: Path, manifest: Manifest, *, last_writer_was_killed: bool) -> None:
-        self.root = root
-        self.scratch = scratch
-        self.last_writer_was_killed = last_writer_was_killed
-        self.manifest = manifest
-        self.at_opening = Snapshot(root, self.manifest)
+    def __init__(self, storage: Storage, changes: Changes, manifest: Manifest) -> None:
+        self.storage, self.changes, self.manifest = storage, changes, manifest
+        self.location, self.root = storage.location, Path(storage.location)
+        self.scratch, self.last_writer_was_killed = changes.scratch, changes.last_writer_was_killed
+        self.at_opening = self.snapshot()
         self._added: dict[str, int] = {}
         self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
-        self._logs = LogWriter(root)
+        self._logs = LogWriter(storage, changes)
 
     @cached_property
     def _catalog(self) -> Catalog:
@@ -93,7 +69,7 @@ class StoreWriter:
         return (self.at_opening if is_unchanged else self.snapshot()).catalog
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.root, self.manifest)
+        return Snapshot(self.storage, self.manifest)
 
     def declare(
         self, version: Version, *, beside_others: bool = False, attachments: Mapping[str, bytes] | None = None
@@ -102,7 +78,7 @@ class StoreWriter:
         A second recipe for a group is refused, unless it is meant to stand `beside_others`."""
         current = self.manifest.current.get(version.group)
         if current and version.id not in self.manifest.series and not beside_others:
-            raise _other_recipe(self.root, self.manifest.series[current].version, version)
+            raise _other_recipe(self.location, self.manifest.series[current].version, version)
         self._declared[version.id] = version, attachments or {}
 
     def publish(
@@ -140,8 +116,22 @@ class StoreWriter:
         current |= {group: id_ for group, id_ in self.manifest.current.items() if id_ != version_id}
         self._commit(replace(self.manifest, series=series, current=current))
 
+    def restore_index(self, manifest: Manifest) -> None:
+        """Write each damaged copy of an index file again from the other one."""
+        for part in manifest.parts():
+            for copy in set(self.storage.copies(part.file)) - set(intact_parts(self.storage, part, {})):
+                self.changes.write(copy, read_log(self.storage, (part,)))
+
+    def remove_unlisted(self) -> None:
+        """What a killed writer had stored, but not yet listed."""
+        listed = {copy for name in self.manifest.files for copy in self.storage.copies(name)}
+        for name in set(self.changes.names()) - listed:
+            if name.startswith((f"{SHARDS}/", *self.storage.copies(f"{INDEX}/"))):
+                self.changes.delete(name)
+
     def become_mirror(self, origin: Manifest) -> None:
-        """Every file that `origin` lists must be here already."""
+        """One copy of every file that `origin` lists must be here already."""
+        self.restore_index(origin)
         self._install(replace(origin, is_mirror=True))
 
     def compact_index(self) -> None:
@@ -161,7 +151,7 @@ class StoreWriter:
         for sealed in shards:
             version_id, number = sealed.version_id, manifest.next_shard
             series = manifest.series.get(version_id) or self._new_series(*self._declared[version_id])
-            replace_durably(sealed.path, self.root / shard_file(version_id, number))
+            self.changes.put(shard_file(version_id, number), sealed.path)
             entries = sealed.locations.copy()
             entries["shard"] = number
             locations = self._logs.append(series.locations, version_id, entries.tobytes())
@@ -196,11 +186,11 @@ class StoreWriter:
         self._install(replace(manifest, id=own_id, is_mirror=False, generation=self.manifest.generation + 1))
 
     def _install(self, manifest: Manifest) -> None:
-        write_manifest(self.root, manifest, self.scratch)
+        self.changes.commit(encode_manifest(manifest))
         before, self.manifest = self.manifest, manifest
         for name in before.files.keys() - manifest.files.keys():
-            for path in copies(self.root, name):
-                path.unlink(missing_ok=True)
+            for copy in self.storage.copies(name):
+                self.changes.delete(copy)
 
 
 def _with_series(manifest: Manifest, version_id: str, series: Series) -> Manifest:
@@ -211,10 +201,10 @@ def _lines(failures: Iterable[Failure]) -> bytes:
     return msgspec.json.Encoder().encode_lines(failures)
 
 
-def _other_recipe(root: Path, stored: Version, wanted: Version) -> ConflictError:
+def _other_recipe(location: str, stored: Version, wanted: Version) -> ConflictError:
     theirs, ours = ({"weights": each.models, **each.recipe} for each in (stored, wanted))
     return ConflictError(
-        f"The {stored.group} in {root} were made by another recipe:"
+        f"The {stored.group} in {location} were made by another recipe:"
         f"{describe_differences(theirs, ours, 'in the store', 'now')}\n"
         "Use the store's settings (`featshard info` shows them), or write to a new store."
     )

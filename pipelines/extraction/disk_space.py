@@ -4,9 +4,9 @@ import math
 import mmap
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 from featshard.pipelines.reporting import format_bytes
+from featshard.store.backends.opening import Location, open_storage
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.manifest import Manifest
 from featshard.store.layout.versions import Version
@@ -21,13 +21,15 @@ def expected_bytes(manifest: Manifest, versions: Mapping[str, Version], records:
     return sum(least * count for (least, _), count in ranges), sum(most * count for (_, most), count in ranges)
 
 
-def has_room(root: Path, needed: int) -> bool:
-    return needed <= shutil.disk_usage(root).free
+def has_room(store: Location, needed: int) -> bool:
+    folder = open_storage(store).path("")
+    return folder is None or needed <= shutil.disk_usage(folder).free
 
 
-def no_room(root: Path, needed: int) -> FeatshardError:
+def no_room(store: Location, needed: int) -> FeatshardError:
+    free = format_bytes(shutil.disk_usage(store).free)
     return FeatshardError(
-        f"The disk of {root} has {format_bytes(shutil.disk_usage(root).free)} free, and the remaining images need "
+        f"The disk of {store} has {free} free, and the remaining images need "
         f"at least {format_bytes(needed)}. Make room, or leave out a group with --features; then run it again."
     )
 

@@ -27,7 +27,7 @@ function describe(overview, image, photo) {
   return [
     el("h1", {}, image.id),
     detail,
-    overview.groups.global && [el("h2", {}, "Nearest images"), eventually(neighbours(image.id))],
+    overview.has_neighbours && [el("h2", {}, "Nearest images"), eventually(neighbours(image.id))],
   ];
 }
 

@@ -4,14 +4,12 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import numpy as np
 from fastapi import APIRouter, Body, Depends, Query, Response
 
 from featshard.service import answers, limits
 from featshard.service.live_store import LiveStore
 from featshard.store import FeatureStore
 from featshard.store.backends import protocol
-from featshard.store.layout.manifest import encode_manifest
 
 
 def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
@@ -20,7 +18,7 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
     @routes.get(protocol.MANIFEST_ROUTE, response_model=dict[str, Any])
     def manifest() -> Response:
         """The store's manifest: its groups, and each version's recipe, fields, names and shards."""
-        return Response(encode_manifest(live.now().snapshot.manifest), media_type="application/json")
+        return Response(live.files().encoded_manifest(), media_type="application/json")
 
     @routes.get("/v1/ids")
     def ids(
@@ -31,9 +29,8 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
         """`ids`, in the order in which they were added, and their `total`. With `group`, those that have it."""
 
         def page(store: FeatureStore) -> dict[str, int | list[str]]:
-            positions = np.flatnonzero(store.snapshot.has_records([store.version(group)] if group else []))
-            shown = positions[offset : offset + limit].tolist()
-            return {"total": len(positions), "ids": list(map(store.snapshot.catalog.id, shown))}
+            positions = store.positions(group or None)
+            return {"total": len(positions), "ids": store.ids_at(positions[offset : offset + limit].tolist())}
 
         return live.read(page)
 
@@ -54,10 +51,9 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
         """Several images' arrays, stacked and zero-padded. The metadata's `ids` is a JSON list."""
 
         def answer(store: FeatureStore) -> Response:
-            found = [store.snapshot.catalog.resolve(image) for image in images]
-            limits.check_batch(len(images), size := _batch_bytes(store, group, found))
+            ids = store.ids_at(map(store.position, images))
+            limits.check_batch(len(images), size := store.batch_bytes(ids, group))
             borrow(size)
-            ids = [store.snapshot.catalog.id(position) for position in found]
             return answers.tensors(
                 store.batch(ids, group), {"ids": json.dumps(ids), "version": store.version(group).id}
             )
@@ -66,9 +62,3 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
         return live.read(answer)
 
     return routes
-
-
-def _batch_bytes(store: FeatureStore, group: str, positions: list[int]) -> int:
-    version, snapshot = store.version(group), store.snapshot
-    locations, places = snapshot.locations(version.id), snapshot.places(version.id, positions)
-    return len(positions) * version.largest_record(int(locations.entries["rows"][places[places >= 0]].max(initial=0)))

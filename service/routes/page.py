@@ -15,14 +15,13 @@ from fastapi.responses import FileResponse
 
 from featshard.service.guard import PAGE_FILES
 from featshard.service.live_store import LiveStore
-from featshard.service.neighbours import Neighbours
+from featshard.service.neighbours import Neighbours, vector_group
 from featshard.service.search import Kind, Search, columns_of
 from featshard.service.tokens import Access
 from featshard.service.views import Captions, image_view, photo_view
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout.versions import UNLABELLED
-from featshard.store.snapshot import on_latest
-from featshard.store.upkeep.summary import summarise_snapshot
+from featshard.store.upkeep.summary import summarise
 
 Offset = Annotated[int, Query(ge=0, le=2**32)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
@@ -50,12 +49,13 @@ def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
         if first_visit.acquire(blocking=False):
             preparing.start()
         store = live.now()
-        summary = msgspec.to_builtins(on_latest(store.snapshot, summarise_snapshot))
+        summary = msgspec.to_builtins(summarise(store))
         words = {
             kind: sorted(set(store.names(column.group, column.ids)) - {UNLABELLED})
             for kind, column in columns_of(store).items()
         }
-        extras = {"name": live.root.name, "failures": len(summary["failures"]), "words": words}
+        extras = {"name": Path(live.location).name, "failures": len(summary["failures"]), "words": words}
+        extras["has_neighbours"] = bool(vector_group(store))
         abilities = {"run": captions and captions.name, "uploads": request.scope["access"] == Access.UPLOAD}
         return Response(msgspec.json.encode(summary | extras | abilities), media_type="application/json")
 
@@ -66,8 +66,8 @@ def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
         """The `ids` that fit, best first, and their `total`. An empty query fits every image."""
 
         def page(store: FeatureStore) -> dict[str, Any]:
-            found, catalog = search.find(store, kind, q), store.snapshot.catalog
-            return {"total": len(found), "ids": [catalog.id(each) for each in found[offset : offset + limit].tolist()]}
+            found = search.find(store, kind, q)
+            return {"total": len(found), "ids": store.ids_at(found[offset : offset + limit].tolist())}
 
         return await run_sync(live.read, page, limiter=slow)
 

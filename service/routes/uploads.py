@@ -17,7 +17,9 @@ from featshard.service import answers, limits
 from featshard.service.guard import UPLOADS_ROUTE
 from featshard.service.live_store import LiveStore
 from featshard.service.views import Captions, image_view
+from featshard.store import NotFoundError
 from featshard.store.layout.catalog import ContentHash
+from featshard.store.layout.records import Arrays
 
 BATCH = 16
 FLUSH_SECONDS = 2
@@ -111,9 +113,10 @@ def upload_routes(queue: UploadQueue, captions: Captions | None) -> APIRouter:
         store, image, cached = stored
         if as_json:
             return JSONResponse(image_view(store, image) | caption | {"cached": cached})
-        arrays = {
-            f"{group}.{field}": array for group in store.groups() for field, array in store.get(image, group).items()
-        }
+        arrays: Arrays = {}
+        for group in store.groups():
+            with suppress(NotFoundError):  # such as a group of the user's own
+                arrays |= {f"{group}.{field}": array for field, array in store.get(image, group).items()}
         said = {"caption": caption["caption"]} if caption else {}
         return answers.tensors(arrays, {"id": image, "cached": str(cached).lower(), **said})
 

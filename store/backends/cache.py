@@ -16,10 +16,10 @@ WAIT_SECONDS = 300
 class Cache:
     """Keys are made of checksums, so one cache can serve several stores. Callers check what they get."""
 
-    def __init__(self, folder: Path, gigabytes: float) -> None:
-        if not gigabytes > 0:
+    def __init__(self, folder: Path, gigabytes: float | None) -> None:
+        if gigabytes is not None and not gigabytes > 0:
             raise FeatshardError("The cache's size must be more than 0 GB.")
-        self._path, self._limit = folder / FILE_NAME, gigabytes * 1e9
+        self._path, self._limit = folder / FILE_NAME, (gigabytes or DEFAULT_GIGABYTES) * 1e9
         self._has_warned = False
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -1,139 +1,93 @@
-"""A store behind `featshard serve`."""
+"""A store behind `featshard serve`, which is read-only. Requests are tried again through passing faults."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
-from urllib3 import BaseHTTPResponse
-from xxhash import xxh3_64, xxh3_64_hexdigest
+import urllib3
 
 from featshard.store.backends import protocol
 from featshard.store.backends.cache import Cache
-from featshard.store.backends.client import Client
-from featshard.store.errors import DamagedStoreError
-from featshard.store.layout import records
-from featshard.store.layout.manifest import INDEX, Log, Manifest, Part, Shard, decode_manifest, shard_file
-from featshard.store.snapshot import BaseSnapshot
+from featshard.store.backends.protocol import TOKEN_VARIABLE
+from featshard.store.backends.remote import Piece, RemoteStorage
+from featshard.store.errors import DamagedStoreError, FeatshardError, ServiceError
+from featshard.store.layout.manifest import INDEX
 
+PAUSES = (0.05, 0.2, 0.5, 1, 2, 4, 8, 15, 30)  # seconds: enough for the service to restart
+FIRST_CONTACT_PAUSES = PAUSES[:4]  # a mistyped address should not take a minute to say so
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+TIMEOUT = urllib3.Timeout(connect=10, read=120)
 REQUEST_BYTES = 16 << 20
-CHUNK_BYTES = 1 << 20
-Bytes = bytes | memoryview
 
 
-class _Wanted(NamedTuple):
-    cache_key: str
-    size: int
-    is_intact: Callable[[Bytes], bool]
-    file: str
+class Service(RemoteStorage):
+    """Holds no connection of its own, so it can be forked and pickled."""
+
+    def __init__(self, url: str, token: str | None, cache: Cache | None) -> None:
+        super().__init__(url, token, cache)
+        parts = urllib3.util.Url()
+        with suppress(urllib3.exceptions.LocationParseError):
+            parts = urllib3.util.parse_url(url)
+        if not parts.host or parts.auth or parts.query or parts.fragment:
+            raise FeatshardError(f"A store's URL is like https://host:port, and its token goes in {TOKEN_VARIABLE}.")
+        self._token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
+        self._pauses: tuple[float, ...] = FIRST_CONTACT_PAUSES
+
+    def copies(self, name: str) -> tuple[str, ...]:
+        return (name,)  # the service sends whichever is intact
+
+    def read(self, name: str) -> bytes:
+        return self._ask(protocol.MANIFEST_ROUTE)
+
+    def fetch(self, pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
+        step = min(protocol.MOST_IMAGES, max(1, REQUEST_BYTES // max(1, *(piece.size for piece in pieces))))
+        for folder, group in groupby(pieces, lambda piece: os.path.dirname(piece.file)):
+            if folder == INDEX:  # these are read from their start
+                yield from (self._ask(f"{protocol.FILES_ROUTE}/{each.file}?size={each.size}") for each in group)
+                continue
+            numbered = [(int(each.file[len(folder) + 1 : -len(".lmdb")]), each.offset, each.size) for each in group]
+            for spans in np.split(np.array(numbered, protocol.SPAN), range(step, len(numbered), step)):
+                body = memoryview(self._ask(f"{protocol.STORED_ROUTE}/{os.path.basename(folder)}", spans.tobytes()))
+                ends = spans["size"].cumsum().tolist()
+                yield from (body[start:end] for start, end in zip([0, *ends], ends, strict=False))
+
+    def _ask(self, route: str, body: bytes | None = None) -> bytes:
+        if not (self._token and self._token.isascii() and self._token.isprintable()):
+            raise ServiceError(f"{self.location} needs a token. Set {TOKEN_VARIABLE}, or pass token= in Python.")
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {self._token}"}
+        for pause in (0, *self._pauses):
+            time.sleep(pause)
+            try:  # without redirects: the token goes to the address that the user gave, and nowhere else
+                response = _pool(os.getpid()).request(
+                    method, self.location + route, body, None, headers, redirect=False
+                )
+            except urllib3.exceptions.HTTPError as error:
+                if "CERTIFICATE_VERIFY_FAILED" in (cause := str(error.__cause__ or error)):
+                    raise ServiceError(f"{self.location}: {cause}. SSL_CERT_FILE names one to trust.") from None
+                continue
+            if response.status == 200:
+                self._pauses = PAUSES
+                return response.data
+            cause = self._passing_cause(response)
+        raise ServiceError(f"{self.location} cannot be reached: {cause}")
+
+    def _passing_cause(self, response: urllib3.BaseHTTPResponse) -> str:
+        cause = f"it answers {response.status} {response.reason}"
+        with suppress(ValueError, KeyError, TypeError):
+            cause = str(json.loads(response.data)["detail"])
+        if response.status in PASSING_STATUSES:
+            return cause
+        if response.status == 410:
+            raise DamagedStoreError(f"{self.location}: {cause}", f"is refused ({cause.rstrip('.')})")
+        raise ServiceError(self.location + (" does not accept the token." if response.status == 401 else f": {cause}"))
 
 
-class RemoteSnapshot(BaseSnapshot):
-    def __init__(self, client: Client, cache: Cache | None = None, manifest: Manifest | None = None) -> None:
-        manifest = manifest or client.fetch(
-            protocol.MANIFEST_ROUTE, lambda response: decode_manifest(response.read(), client.url)
-        )
-        super().__init__(client.url, manifest)
-        self._client, self._cache = client, cache
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteSnapshot, (self._client, self._cache, self.manifest)
-
-    def at(self, manifest: Manifest | None = None) -> Self:
-        return type(self)(self._client, self._cache, manifest)
-
-    def attachment(self, part: Part) -> Path:
-        path = Path(self._downloads.name, part.name)
-        path.write_bytes(self._read_log((part,)))
-        return path
-
-    def download(self, name: str, entry: Part | Shard, file: BinaryIO) -> None:
-        """Copy a listed file, and check it."""
-
-        def copy(response: BaseHTTPResponse) -> None:
-            file.seek(0)
-            file.truncate()
-            checksum = xxh3_64()
-            for chunk in response.stream(CHUNK_BYTES):
-                checksum.update(chunk)
-                file.write(chunk)
-            if checksum.hexdigest() != entry.checksum:
-                raise self._damaged(name)
-
-        self._client.fetch(_file_route(name, entry.size), copy)
-
-    @cached_property
-    def _downloads(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory()
-
-    def _read_log(self, log: Log) -> bytearray:
-        def fetch(missing: list[int]) -> Iterator[Bytes]:
-            for each in (wanted[index] for index in missing):
-                yield from self._client.fetch(_file_route(each.file, each.size), partial(self._checked, [each]))
-
-        wanted = [_Wanted(part.checksum, part.size, partial(_is_part, part), f"{INDEX}/{part.name}") for part in log]
-        return bytearray().join(self._through_cache(wanted, fetch))
-
-    def _fill(self, batch: records.Batch, version_id: str, locations: NDArray[Any]) -> None:
-        def fetch(missing: list[int]) -> Iterator[Bytes]:
-            step = min(protocol.MOST_IMAGES, max(1, REQUEST_BYTES // int(locations["size"].max())))
-            for start in range(0, len(missing), step):
-                rows = missing[start : start + step]
-                spans = locations[rows][["shard", "offset", "size"]].astype(protocol.SPAN)
-                check = partial(self._checked, [wanted[row] for row in rows])
-                yield from self._client.fetch(f"{protocol.STORED_ROUTE}/{version_id}", check, spans.tobytes())
-
-        shards, entries = self.manifest.series[version_id].shards, locations.tolist()
-        wanted = [
-            _Wanted(
-                f"{shards[shard].checksum}@{at}", size, partial(records.is_intact, key), shard_file(version_id, shard)
-            )
-            for key, shard, at, size, _ in entries
-        ]
-        for row, data in enumerate(self._through_cache(wanted, fetch)):
-            if not batch.read(row, entries[row][0], len(data), partial(_scatter, data)):
-                raise self._damaged(wanted[row].file)
-
-    def _through_cache(self, wanted: Sequence[_Wanted], fetch: Callable[[list[int]], Iterator[Bytes]]) -> list[Bytes]:
-        cached = self._cache.get([each.cache_key for each in wanted]) if self._cache else []
-        found: dict[int, Bytes] = {
-            index: data for index, data in enumerate(cached) if data and wanted[index].is_intact(data)
-        }
-        if missing := [index for index in range(len(wanted)) if index not in found]:
-            found.update(zip(missing, fetch(missing), strict=True))
-            if self._cache:
-                self._cache.put({wanted[index].cache_key: found[index] for index in missing})
-        return [found[index] for index in range(len(wanted))]
-
-    def _checked(self, wanted: Sequence[_Wanted], response: BaseHTTPResponse) -> list[Bytes]:
-        body, ends = memoryview(response.read()), np.cumsum([each.size for each in wanted]).tolist()
-        pieces: list[Bytes] = [body[end - each.size : end] for each, end in zip(wanted, ends, strict=True)]
-        for each, piece in zip(wanted, pieces, strict=True):
-            if not each.is_intact(piece):
-                raise self._damaged(each.file)
-        return pieces
-
-    def _damaged(self, name: str) -> DamagedStoreError:
-        return DamagedStoreError(
-            f"{self.location} sends damaged bytes of {name}. Run `featshard repair` on the server."
-        )
-
-
-def _file_route(name: str, size: int) -> str:
-    return f"{protocol.FILES_ROUTE}/{name}?size={size}"
-
-
-def _is_part(part: Part, data: Bytes) -> bool:
-    return xxh3_64_hexdigest(data) == part.checksum
-
-
-def _scatter(data: Bytes, buffers: list[Any]) -> int:
-    source, start = memoryview(data), 0
-    for buffer in buffers:
-        piece = source[start : start + len(buffer)]
-        buffer[: len(piece)] = piece
-        start += len(piece)
-    return start
+@cache
+def _pool(process: int) -> urllib3.PoolManager:
+    """One for each process: a forked child must not speak on its parent's sockets."""
+    return urllib3.PoolManager(maxsize=16, retries=False, timeout=TIMEOUT)

@@ -4,87 +4,46 @@ never sees a half-written entry, and publishing costs the same however large the
 import secrets
 from pathlib import Path
 
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64
 
-from featshard.store.errors import DamagedStoreError
-from featshard.store.files import read_problem, replace_durably, sync
-from featshard.store.layout.manifest import INDEX, Log, Part, copies
+from featshard.store.backends.folder import Folder
+from featshard.store.backends.storage import Changes, Storage
+from featshard.store.files import replace_durably
+from featshard.store.layout.copies import intact_parts, read_log
+from featshard.store.layout.manifest import Log, Part
 
 MOST_PARTS = 32
 
 
-def read_log(root: Path, log: Log) -> bytearray:
-    data = bytearray(sum(part.size for part in log))
-    rest = memoryview(data)
-    for part in log:
-        read_part(root, part, rest[: part.size])
-        rest = rest[part.size :]
-    return data
-
-
-def read_part(root: Path, part: Part, into: memoryview) -> Path:
-    """From the first intact copy, whose path it returns."""
-    problems = []
-    for path in copies(root, f"{INDEX}/{part.name}"):
-        if not (problem := _read_copy(path, part, into)):
-            return path
-        problems.append(f"{path} {problem}")
-    raise DamagedStoreError(f"{', and '.join(problems)}. Restore one of them from a backup.")
-
-
-def damaged_copies(root: Path, part: Part) -> dict[Path, str]:
-    into = memoryview(bytearray(part.size))
-    problems = {path: _read_copy(path, part, into) for path in copies(root, f"{INDEX}/{part.name}")}
-    return {path: problem for path, problem in problems.items() if problem}
-
-
 def restore_copies(root: Path, part: Part, scratch: Path) -> None:
-    for path in damaged_copies(root, part):
-        draft = scratch / part.name
-        draft.write_bytes(read_log(root, (part,)))
-        replace_durably(draft, path)
-
-
-def _read_copy(path: Path, part: Part, into: memoryview) -> str | None:
-    try:
-        with path.open("rb") as file:
-            size = file.readinto(into)
-    except OSError as error:
-        return read_problem(error)
-    return None if size == part.size and xxh3_64_hexdigest(into) == part.checksum else "differs from its checksum"
+    for copy in set(Folder(root).copies(part.file)) - set(intact_parts(Folder(root), part, {})):
+        (scratch / part.name).write_bytes(read_log(Folder(root), (part,)))
+        replace_durably(scratch / part.name, root / copy)
 
 
 class LogWriter:
     """Extends only files that it began itself, so a copy of the store made with hard links stays apart."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, storage: Storage, changes: Changes) -> None:
+        self._storage, self._changes = storage, changes
         self._running_checksums: dict[Part, xxh3_64] = {}
 
     def append(self, log: Log, kind: str, data: bytes) -> Log:
-        """The log with `data` at its end, on the disk but not yet in the manifest."""
+        """The log with `data` at its end, stored but not yet in the manifest."""
         if not data:
             return log
-        if log and log[-1] in self._running_checksums:
-            *earlier, last = log
-            name, size, checksum = last.name, last.size, self._running_checksums.pop(last)
+        checksum = self._running_checksums.pop(log[-1], None) if log else None
+        if checksum and all(self._changes.append(copy, data) for copy in self._storage.copies(log[-1].file)):
+            checksum.update(data)
+            kept, part = len(log) - 1, Part(log[-1].name, log[-1].size + len(data), checksum.hexdigest())
         else:
-            earlier = list(log)
-            if len(earlier) >= MOST_PARTS:
-                kept = _parts_to_keep(log)
-                earlier, data = earlier[:kept], bytes(read_log(self._root, log[kept:])) + data
-            name, size, checksum = f"{kind}.{secrets.token_hex(6)}", 0, xxh3_64()
-        for path in copies(self._root, f"{INDEX}/{name}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.write(data)
-            sync(path)
-            for folder in () if size else path.parents[:2]:
-                sync(folder)
-        checksum.update(data)
-        part = Part(name, size + len(data), checksum.hexdigest())
+            kept = _parts_to_keep(log) if len(log) >= MOST_PARTS else len(log)
+            checksum = xxh3_64(joined := read_log(self._storage, log[kept:]) + data)
+            part = Part(f"{kind}.{secrets.token_hex(6)}", len(joined), checksum.hexdigest())
+            for copy in self._storage.copies(part.file):
+                self._changes.write(copy, joined)
         self._running_checksums[part] = checksum
-        return (*earlier, part)
+        return (*log[:kept], part)
 
 
 def _parts_to_keep(log: Log) -> int:

@@ -9,7 +9,6 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
-from featshard.store.files import MISSING, read_problem, replace_durably
 from featshard.store.layout.versions import Version
 
 FORMAT = 1
@@ -30,6 +29,10 @@ class Part(msgspec.Struct, frozen=True):
     name: FileName
     size: int
     checksum: str
+
+    @property
+    def file(self) -> str:
+        return f"{INDEX}/{self.name}"
 
 
 Log = tuple[Part, ...]
@@ -99,10 +102,13 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         of_series = (part for each in self.series.values() for part in (*each.locations, *each.attachments.values()))
         return [*self.ids, *self.images, *self.failures, *of_series]
 
+    def shards(self) -> list[Shard]:
+        return [shard for series in self.series.values() for shard in series.shards.values()]
+
     @cached_property
     def files(self) -> Mapping[str, Part | Shard]:
         """Every listed file, by its path in the store, without the spare copies."""
-        files: dict[str, Part | Shard] = {f"{INDEX}/{part.name}": part for part in self.parts()}
+        files: dict[str, Part | Shard] = {part.file: part for part in self.parts()}
         for version_id, series in self.series.items():
             files.update((shard_file(version_id, number), shard) for number, shard in series.shards.items())
         return files
@@ -116,12 +122,12 @@ def shard_file(version_id: str, number: int) -> str:
     return f"{SHARDS}/{version_id}/{number:08d}.lmdb"
 
 
-def copies(root: Path, name: str) -> tuple[Path, Path]:
-    return root / name, root / SPARE / name
+def copies(name: str) -> tuple[str, str]:
+    return name, f"{SPARE}/{name}"
 
 
 def is_store(root: Path) -> bool:
-    return any(path.exists() for path in copies(root, MANIFEST))
+    return any((root / name).exists() for name in copies(MANIFEST))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -130,52 +136,12 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return _HEAD % xxh3_64_hexdigest(rest).encode() + rest
 
 
-def decode_manifest(text: bytes, origin: object) -> Manifest:
+def decode_manifest(text: bytes, store: str) -> Manifest:
     try:
         if text[:_HEAD_SIZE] != _HEAD % xxh3_64_hexdigest(text[_HEAD_SIZE:]).encode():
-            raise msgspec.DecodeError("it differs from its checksum")
+            raise DamagedStoreError(f"The manifest of {store} is damaged.")
         if (found := msgspec.json.decode(text, type=_FormatOnly).format) != FORMAT:
-            raise FeatshardError(f"{origin} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+            raise FeatshardError(f"{store} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
         return msgspec.json.decode(text, type=Manifest)
     except msgspec.DecodeError as error:
-        raise DamagedStoreError(f"{origin} is damaged, or is not a feature store's manifest: {error}.") from None
-
-
-def read_manifest(root: Path) -> Manifest:
-    """From the first intact copy."""
-    damage = None
-    for path in copies(root, MANIFEST):
-        try:
-            return decode_manifest(path.read_bytes(), path)
-        except OSError as error:
-            if (problem := read_problem(error)) != MISSING:
-                damage = damage or DamagedStoreError(f"{path} {problem}.")
-        except DamagedStoreError as error:
-            damage = damage or error
-    cause = f"it has no {MANIFEST}" if root.exists() else "it does not exist"
-    raise damage or FeatshardError(f"{root} is not a feature store: {cause}.")
-
-
-def inspect_manifests(root: Path) -> tuple[Manifest | None, dict[Path, str]]:
-    """The newest intact copy, and the problems of those that are not intact. The spare is ahead after a kill, or if
-    an older manifest was put back; all that it lists was on the disk before it."""
-    intact, problems = [], {}
-    for path in copies(root, MANIFEST):
-        try:
-            intact.append(decode_manifest(path.read_bytes(), path))
-        except OSError as error:
-            problems[path] = read_problem(error)
-        except DamagedStoreError:
-            problems[path] = "differs from its checksum"
-    of_this_store = [each for each in intact if each.id == intact[0].id]
-    return max(of_this_store, key=lambda each: each.generation, default=None), problems
-
-
-def write_manifest(root: Path, manifest: Manifest, scratch: Path) -> None:
-    """The spare first, so that it never lacks anything that a reader has seen."""
-    text, paths = encode_manifest(manifest), copies(root, MANIFEST)[::-1]
-    drafts = [scratch / f"{number}.{MANIFEST}" for number in range(len(paths))]
-    for draft in drafts:  # a full disk stops it here, with both copies as they were
-        draft.write_bytes(text)
-    for draft, path in zip(drafts, paths, strict=True):
-        replace_durably(draft, path)
+        raise DamagedStoreError(f"The manifest of {store} is damaged.", f"is not valid: {error}") from None

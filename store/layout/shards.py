@@ -1,5 +1,6 @@
 """Writes a shard with LMDB, and notes where each record lies in it."""
 
+import hashlib
 import mmap
 import secrets
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ import lmdb
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from featshard.store.errors import FeatshardError
 from featshard.store.files import sync
 from featshard.store.layout.locations import LOCATION
 from featshard.store.layout.manifest import FORMAT, Shard
 from featshard.store.layout.records import Record
-from featshard.store.layout.shard_reading import file_checksum, read_record
+from featshard.store.layout.shard_reading import read_record
 from featshard.store.layout.versions import Version
 
 META_KEY = b"meta"
@@ -68,7 +70,9 @@ class ShardWriter:
         locations = self._locate()
         for key, _, offset, size, _ in locations.tolist():
             read_record(self._path, key, offset, size)
-        entry = Shard(len(self), self._path.stat().st_size, file_checksum(self._path), **self._made_with)
+        with self._path.open("rb") as file:
+            checksum = hashlib.file_digest(file, xxh3_64).hexdigest()
+        entry = Shard(len(self), self._path.stat().st_size, checksum, **self._made_with)
         return SealedShard(self._path, self._version.id, entry, locations)
 
     def _open(self, **options: Any) -> lmdb.Environment:

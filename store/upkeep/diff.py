@@ -87,12 +87,27 @@ def _pair(first: FeatureStore, second: FeatureStore, group: str) -> tuple[list[t
 
 
 def _comparison(first: FeatureStore, second: FeatureStore, group: str) -> Callable[[Arrays, Arrays], Measures]:
-    if group == "regions" and all(each.version(group).has_field("boxes") for each in (first, second)):
+    """By the group's kind, if it has that kind's fields: a user's own group can have any."""
+    versions = first.version(group), second.version(group)
+    kind, fields = versions[0].kind, {field.name for field in versions[0].fields if versions[1].has_field(field.name)}
+    if kind == "regions" and fields >= {"boxes", "features"}:
         return compare_regions
-    if group == "concepts":
-        our_names, their_names = first.names(group, "words"), second.names(group, "words")
+    if kind == "concepts" and fields >= {"words", "scores"} and all("words" in each.names for each in versions):
+        our_names, their_names = (each.names["words"] for each in versions)
         return lambda ours, theirs: _compare_concepts(_named(ours, our_names), _named(theirs, their_names))
-    return lambda ours, theirs: {"cosine": cosines(ours["features"], theirs["features"])}
+    return _compare_fields
+
+
+def _compare_fields(ours: Arrays, theirs: Arrays) -> Measures:
+    measures = {}
+    for name, array in (ours | theirs).items():
+        is_comparable = name in ours and name in theirs and ours[name].shape == array.shape
+        if name == "features" and is_comparable:
+            measures["cosine"] = cosines(ours[name], array)
+        else:
+            equal = np.isclose(ours[name], array, equal_nan=True) if is_comparable else np.zeros(1)
+            measures[f"{name}_agreement"] = equal.ravel()
+    return measures
 
 
 def _named(concepts: Arrays, names: list[str]) -> dict[str, float]:

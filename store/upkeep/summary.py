@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from featshard.store.backends.opening import Location, open_snapshot
+from featshard.store.backends.opening import Location
 from featshard.store.layout.manifest import Source
-from featshard.store.snapshot import BaseSnapshot, Failure, on_latest
+from featshard.store.reader import FeatureStore
+from featshard.store.snapshot import Failure, Snapshot, on_latest
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ class StoreSummary:
     failures: list[Failure]
 
 
-def summarise(location: Location) -> StoreSummary:
-    return on_latest(open_snapshot(location), summarise_snapshot)
+def summarise(store: Location | FeatureStore) -> StoreSummary:
+    return on_latest(FeatureStore.of(store).snapshot, _summarise)
 
 
-def summarise_snapshot(snapshot: BaseSnapshot) -> StoreSummary:
+def _summarise(snapshot: Snapshot) -> StoreSummary:
     manifest = snapshot.manifest
     versions = {version_id: _summarise_version(snapshot, version_id) for version_id in manifest.series}
     return StoreSummary(
@@ -52,7 +53,7 @@ def summarise_snapshot(snapshot: BaseSnapshot) -> StoreSummary:
     )
 
 
-def _summarise_version(snapshot: BaseSnapshot, version_id: str) -> VersionSummary:
+def _summarise_version(snapshot: Snapshot, version_id: str) -> VersionSummary:
     series = snapshot.manifest.series[version_id]
     records: Counter[str] = Counter()
     for shard in series.shards.values():

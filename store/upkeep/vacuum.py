@@ -4,14 +4,14 @@ import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from featshard.store.backends.opening import Location
 from featshard.store.errors import NotFoundError
-from featshard.store.layout.manifest import INDEX, SHARDS, SPARE, Manifest, Series
+from featshard.store.layout.manifest import Manifest, Series
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
@@ -32,17 +32,17 @@ class VacuumReport:
     after: StoreSize
 
 
-def vacuum(root: Path, *, drop_versions: Sequence[str] = ()) -> VacuumReport:
+def vacuum(store: Location, *, drop_versions: Sequence[str] = ()) -> VacuumReport:
     """Each merged shard is published on its own, so an interrupted run keeps its progress and the
     disk needs room for only one."""
-    with open_writer(root) as writer:
+    with open_writer(store) as writer:
         before = _size(writer.manifest)
         if writer.manifest.is_mirror and not drop_versions:  # it follows its origin's merges
-            _remove_unlisted(writer)
+            writer.remove_unlisted()
             return VacuumReport(before, before)
         if unknown := [each for each in drop_versions if each not in writer.manifest.series]:
             known = ", ".join(writer.manifest.series) or "none"
-            raise NotFoundError(f"{root} has no version {unknown[0]!r}. Its versions: {known}.")
+            raise NotFoundError(f"{store} has no version {unknown[0]!r}. Its versions: {known}.")
         for version_id in drop_versions:
             writer.drop_version(version_id)
         snapshot = writer.snapshot()
@@ -51,7 +51,7 @@ def vacuum(root: Path, *, drop_versions: Sequence[str] = ()) -> VacuumReport:
             for numbers in _merges(series, live):
                 rewrite_shards(writer, snapshot, version_id, {number: live[number] for number in numbers})
         writer.compact_index()
-        _remove_unlisted(writer)
+        writer.remove_unlisted()
         return VacuumReport(before, _size(writer.manifest))
 
 
@@ -101,18 +101,6 @@ def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]
         yield from (numbers for numbers in merges if len(numbers) > 1 or wasteful.intersection(numbers))
 
 
-def _remove_unlisted(writer: StoreWriter) -> None:
-    """What a killed writer had moved into place, but not yet listed."""
-    listed = writer.manifest.files
-    for pattern in (f"{SHARDS}/*/*.lmdb", f"{INDEX}/*", f"{SPARE}/{INDEX}/*"):
-        for path in list(writer.root.glob(pattern)):
-            if path.relative_to(writer.root).as_posix().removeprefix(f"{SPARE}/") not in listed:
-                path.unlink()
-    for folder in writer.root.glob(f"{SHARDS}/*/"):
-        if not any(folder.iterdir()):
-            folder.rmdir()
-
-
 def _size(manifest: Manifest) -> StoreSize:
-    shards = [shard for series in manifest.series.values() for shard in series.shards.values()]
+    shards = manifest.shards()
     return StoreSize(len(shards), sum(shard.records for shard in shards), sum(shard.size for shard in shards))

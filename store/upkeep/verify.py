@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from featshard.store.backends.opening import Location
 from featshard.store.errors import DamagedStoreError
-from featshard.store.files import read_problem
-from featshard.store.layout.logs import damaged_copies, read_log
-from featshard.store.layout.manifest import SPARE, Shard, inspect_manifests, shard_file
-from featshard.store.layout.shard_reading import file_checksum, size_problem
+from featshard.store.layout.copies import Problems, intact_manifests, intact_parts
+from featshard.store.layout.manifest import SPARE, shard_file
 from featshard.store.snapshot import Snapshot, on_latest
 from featshard.store.upkeep.vacuum import live_records
 
@@ -42,38 +40,37 @@ class DamagedShard(NamedTuple):
     damage: Damage
 
 
-def verify(root: Path, on_progress: OnProgress = lambda done, total: None) -> VerifyReport:
+def verify(store: Location, on_progress: OnProgress = lambda done, total: None) -> VerifyReport:
     """Changes nothing, and is safe beside a writer. It raises if both copies of an index file are damaged."""
     intact: set[int] = set()
 
     def check(snapshot: Snapshot) -> VerifyReport:
         damage = damaged_index(snapshot) + [each.damage for each in damaged_shards(snapshot, on_progress, intact)]
-        removed = snapshot.manifest.files.keys() - Snapshot(root).manifest.files.keys()
+        removed = snapshot.manifest.files.keys() - Snapshot(snapshot.storage).manifest.files.keys()
         if any(each.file.removeprefix(f"{SPARE}/") in removed for each in damage):
-            raise DamagedStoreError(f"{root} changed during the check.")  # vacuum removed it, which is no damage
-        sizes = [shard.size for series in snapshot.manifest.series.values() for shard in series.shards.values()]
+            raise DamagedStoreError(f"{store} changed during the check.")  # vacuum removed it, which is no damage
+        sizes = [shard.size for shard in snapshot.manifest.shards()]
         return VerifyReport(len(snapshot.catalog), len(sizes), sum(sizes), damage)
 
-    return on_latest(Snapshot(root), check)
+    return on_latest(Snapshot(store), check)
 
 
 def damaged_index(snapshot: Snapshot) -> list[Damage]:
-    problems = inspect_manifests(snapshot.root)[1]
+    problems: Problems = {}
+    list(intact_manifests(snapshot.storage, problems))
     for part in snapshot.manifest.parts():
-        if of_part := damaged_copies(snapshot.root, part):
-            read_log(snapshot.root, (part,))  # raises unless one copy is intact
-            problems |= of_part
-    return [Damage(str(path.relative_to(snapshot.root)), problem, None, []) for path, problem in problems.items()]
+        list(intact_parts(snapshot.storage, part, problems))
+    return [Damage(name, problem, None, []) for name, problem in problems.items()]
 
 
 def damaged_shards(snapshot: Snapshot, on_progress: OnProgress, intact: set[int]) -> Iterator[DamagedShard]:
     """`intact` gathers the numbers of the shards that have passed, which are not read again."""
     manifest = snapshot.manifest
-    done, total = 0, sum(shard.size for series in manifest.series.values() for shard in series.shards.values())
+    done, total = 0, sum(shard.size for shard in manifest.shards())
     for version_id, series in manifest.series.items():
         problems = {}
         for number, shard in series.shards.items():
-            if number not in intact and (problem := _problem(Path(snapshot.shard_path(version_id, number)), shard)):
+            if number not in intact and (problem := snapshot.problem_of(shard_file(version_id, number))):
                 problems[number] = problem
             else:
                 intact.add(number)
@@ -99,12 +96,3 @@ def readable(snapshot: Snapshot, version_id: str, locations: NDArray[Any]) -> ND
         except DamagedStoreError:
             found[index] = False
     return found
-
-
-def _problem(path: Path, shard: Shard) -> str | None:
-    try:
-        return size_problem(path, shard) or (
-            None if file_checksum(path) == shard.checksum else "differs from its checksum"
-        )
-    except OSError as error:
-        return read_problem(error)

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 from featshard.captioner.loading import FeatureDataset, collate
 from featshard.pipelines import caption, repair, train, train_concepts
 from featshard.store import DamagedStoreError, FeatshardError, FeatureStore, NotFoundError, ServiceError
-from featshard.store.backends import client
 from featshard.store.backends.cache import FILE_NAME
 from featshard.store.errors import ConflictError
 from featshard.store.upkeep.mirror import mirror
@@ -87,7 +86,7 @@ def test_tokens(service, monkeypatch):
 
 
 def test_passing_faults_are_ridden_out_and_lasting_ones_named(service, root, monkeypatch):
-    monkeypatch.setattr(client, "PAUSES", (0,) * 4)
+    monkeypatch.setattr("featshard.store.backends.service.PAUSES", (0,) * 4)
     with unreliable(service, faults := ["flip", 503]) as url:
         store = FeatureStore.open(url, token=READ)
         for seed, fault in enumerate(["flip", "cut", "hang up", 502] * 2):

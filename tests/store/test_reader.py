@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,6 +98,14 @@ def test_reading_regions_never_touches_the_grid(store):
     for log in Path(store.location).glob(f"index/{GRID.id}*"):
         log.unlink()
     assert_holds(FeatureStore.open(store.location), numbered(0, 20), [REGIONS])
+
+
+def test_a_batch_takes_one_open_for_each_shard_and_one_read_for_each_record(store):
+    images = ["1", "10", "19"]  # of one size, in two shards
+    store.batch(images, "regions")
+    with mock.patch("os.open", wraps=os.open) as opened, mock.patch("os.preadv", wraps=os.preadv) as read:
+        store.batch(images, "regions")
+    assert (opened.call_count, read.call_count) == (2, 1 + 3)  # the first record's header is read apart
 
 
 def test_opened_twice_and_pickled(store):

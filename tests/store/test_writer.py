@@ -58,7 +58,7 @@ def test_adding_a_group_rewrites_nothing(tmp_path):
 def test_a_failure_before_the_manifest_publishes_nothing(tmp_path):
     with open_writer(tmp_path, create=True) as writer:
         publish(writer, numbered(0, 2))
-        full_disk = mock.patch("featshard.store.writer.write_manifest", side_effect=OSError("no space"))
+        full_disk = mock.patch("featshard.store.backends.folder._FolderChanges.commit", side_effect=OSError("no space"))
         with full_disk, pytest.raises(OSError, match="no space"):
             publish(writer, numbered(2, 4))
         assert len(FeatureStore.open(tmp_path)) == 2

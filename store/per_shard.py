@@ -7,8 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from featshard.store import DamagedStoreError
+from featshard.store.errors import DamagedStoreError
 from featshard.store.layout.manifest import Shard, shard_file
+from featshard.store.layout.versions import Version
+from featshard.store.reader import FeatureStore
 from featshard.store.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -21,14 +23,15 @@ class Index(NamedTuple, Generic[T]):
 
 
 class PerShard(Generic[T]):
-    """`derive` gets a version's id and the locations of one shard's records."""
+    """`derive` gets a version and the locations of one shard's records."""
 
-    def __init__(self, derive: Callable[[Snapshot, str, NDArray[Any]], T]) -> None:
+    def __init__(self, derive: Callable[[Snapshot, Version, NDArray[Any]], T]) -> None:
         self._derive, self._building = derive, threading.Lock()
         self._pieces: dict[tuple[int, Shard], T] = {}
         self._built: tuple[object, Index[T]] | None = None
 
-    def of(self, snapshot: Snapshot, version_id: str) -> Index[T]:
+    def of(self, store: FeatureStore, group: str) -> Index[T]:
+        snapshot, version_id = store.snapshot, store.version(group).id
         with self._building:
             if not self._built or self._built[0] != (snapshot.manifest.state, version_id):
                 self._built = (snapshot.manifest.state, version_id), self._build(snapshot, version_id)
@@ -38,14 +41,14 @@ class PerShard(Generic[T]):
             return index
 
     def _build(self, snapshot: Snapshot, version_id: str) -> Index[T]:
-        entries, shards = snapshot.locations(version_id).entries, snapshot.manifest.series[version_id].shards
+        entries, series = snapshot.locations(version_id).entries, snapshot.manifest.series[version_id]
         starts = np.flatnonzero(np.diff(entries["shard"].astype(np.int64), prepend=-1)).tolist()
-        keys = [(number, shards[number]) for number in entries["shard"][starts].tolist()]
+        keys = [(number, series.shards[number]) for number in entries["shard"][starts].tolist()]
         places = snapshot.places(version_id)
         for key, start in zip(keys, starts, strict=True):
             try:
                 if key not in self._pieces:
-                    self._pieces[key] = self._derive(snapshot, version_id, entries[start : start + key[1].records])
+                    self._pieces[key] = self._derive(snapshot, series.version, entries[start : start + key[1].records])
             except DamagedStoreError:  # its images cannot be found until it is repaired; the others can
                 if (newer := snapshot.newer()) and shard_file(version_id, key[0]) not in newer.manifest.files:
                     raise  # vacuum has moved them

@@ -1,0 +1,51 @@
+"""What places across a network share: they fetch spans, and a cache may keep them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from featshard.store.backends.cache import Cache
+from featshard.store.backends.storage import Read, ReadInto, Storage
+
+
+class Piece(NamedTuple):
+    file: str
+    cache_key: str
+    offset: int
+    size: int
+    take: Callable[[ReadInto], bool]
+
+
+class RemoteStorage(Storage):
+    def __init__(self, url: str, token: str | None, cache: Cache | None) -> None:
+        self.location, self._cache = url.rstrip("/"), cache
+
+    @abstractmethod
+    def fetch(self, pieces: Sequence[Piece]) -> Iterable[bytes | memoryview]:
+        """Their bytes, in order, by as few or as many requests as suits the place."""
+
+    def read_spans(self, reads: Iterable[Read]) -> None:
+        wanted = [Piece(file, f"{checksum}@{span[0]}", *span) for file, checksum, spans in reads for span in spans]
+        cached = self._cache.get([piece.cache_key for piece in wanted]) if self._cache else []
+        wanted = [piece for piece, data in zip_longest(wanted, cached) if not (data and _give(piece, data))]
+        fetched = list(zip(wanted, self.fetch(wanted), strict=True)) if wanted else []
+        for piece, data in fetched:
+            if not _give(piece, data):
+                raise self.damaged(piece.file)
+        if self._cache and fetched:
+            self._cache.put({piece.cache_key: data for piece, data in fetched})
+
+
+def _give(piece: Piece, data: bytes | memoryview) -> bool:
+    return len(data) == piece.size and piece.take(partial(_scatter, memoryview(data)))
+
+
+def _scatter(source: memoryview, buffers: list[Any]) -> int:
+    start = 0
+    for buffer in buffers:
+        part = source[start : start + len(buffer)]
+        buffer[: len(part)] = part
+        start += len(part)
+    return start
