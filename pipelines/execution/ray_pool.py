@@ -80,12 +80,10 @@ class RayPool:
             outcome: Finished = ray.get(reference)
         except RayTaskError as error:
             ray.kill(call.actor)
-            if isinstance(error.cause, FeatshardError | OSError):
-                raise error.cause from None
-            raise
+            raise as_raised(error) from None
         except (RayActorError, OutOfMemoryError) as error:
             ray.kill(call.actor)
-            cause = call.killed_because or _cause_of_death(error)
+            cause = call.killed_because or cause_of_death(error)
             self._failed_starts += call.task is None
             if self._failed_starts >= FAILED_STARTS_PER_WORKER * self.size:
                 raise FeatshardError(f"Workers keep dying as they start. The last one: {cause}") from error
@@ -110,7 +108,12 @@ def place_on_cluster(resources: Resources) -> Placement:
     return place_workers(nodes, resources.device, resources.workers)
 
 
-def _cause_of_death(error: Exception) -> str:
+def as_raised(error: RayTaskError) -> Exception:
+    """What is meant for users comes bare. Anything else keeps its type and the worker's traceback."""
+    return error.cause if isinstance(error.cause, FeatshardError | OSError) else error
+
+
+def cause_of_death(error: Exception) -> str:
     text = str(error)
     if isinstance(error, OutOfMemoryError):
         return "its node ran out of memory"

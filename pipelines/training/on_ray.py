@@ -14,7 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.training.team import Team
 from featshard.pipelines.execution.placement import Placement
-from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS, place_on_cluster
+from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS, as_raised, cause_of_death, place_on_cluster
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.training.worker import TrainingJob
 from featshard.store.backends.opening import is_url
@@ -62,17 +62,13 @@ def train_on_ray(job: TrainingJob, reporter: Reporter) -> None:
         reporter.message(placement.describe())
         try:
             return _attempt(job, placement, reporter)
-        except (RayActorError, OutOfMemoryError, RayTaskError) as error:
-            cause = getattr(error, "cause", None)
-            if isinstance(cause, FeatshardError | OSError):
-                raise cause from None
-            # A RuntimeError is how the others learn of a lost worker.
-            if isinstance(error, RayTaskError) and not isinstance(cause, RuntimeError):
-                raise
-            problem = str(cause or error).strip().splitlines()[0]
+        except RayTaskError as error:
+            raise as_raised(error) from None
+        except (RayActorError, OutOfMemoryError) as error:
+            problem = cause_of_death(error)
             if attempt == ATTEMPTS:
-                raise FeatshardError(f"Training failed {ATTEMPTS} times. The last time: {problem}") from error
-            reporter.message(f"A worker was lost; going on from the last checkpoint. {problem}")
+                raise FeatshardError(f"Training lost a worker {ATTEMPTS} times. The last one: {problem}.") from error
+            reporter.message(f"A worker was lost: {problem}. Going on from the last checkpoint.")
 
 
 def _attempt(job: TrainingJob, placement: Placement, reporter: Reporter) -> None:
@@ -97,6 +93,10 @@ def _attempt(job: TrainingJob, placement: Placement, reporter: Reporter) -> None
                 reporter.message(message)
             if step:
                 reporter.progress(*step)
+    except RayTaskError:
+        # An error is also how the others learn of a lost worker. Then this raises the loss instead.
+        ray.get([actor.news.remote() for actor in actors])
+        raise
     finally:
         for actor in actors:
             ray.kill(actor)
