@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from featshard.cli.options import PATH, cache_options, json_option, moved_weights_options, placement_options
+from featshard.cli.output_options import overwrite_option
 
 
 @click.command("caption")
@@ -31,6 +32,7 @@ from featshard.cli.options import PATH, cache_options, json_option, moved_weight
 @click.option("--attention", type=PATH, metavar="DIR", help="Draw where the model looked for each word.")
 @click.option("--sheet", type=PATH, metavar="PICTURE", help="Draw the photographs with their captions.")
 @click.option("--beside", multiple=True, type=PATH, metavar="RUN", help="Add this run's captions to the sheet.")
+@overwrite_option
 @moved_weights_options
 @cache_options
 @placement_options

@@ -5,33 +5,33 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 import msgspec
 
-from featshard.captioner.caption_files import Caption, check_output, encoded
+from featshard.captioner.caption_files import Caption, check_format, encoded
 from featshard.captioner.data import SPLITS, Split
 from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
 from featshard.compute.resources import Device, Precision, Resources
 from featshard.extract.weights import file_sha256
 from featshard.pipelines.captioning.journal import CaptionJournal
+from featshard.pipelines.captioning.picture_files import check_sheet, picture_files
 from featshard.pipelines.captioning.sources import extract_for_runs, images_to_caption
 from featshard.pipelines.captioning.worker import CaptionJob
 from featshard.pipelines.execution.executor import execute
 from featshard.pipelines.extraction.scanning import check_sources
 from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths, work_folder_beside
 from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.backends.opening import is_url
 from featshard.store.errors import check_choice
-from featshard.store.files import write_atomically
 from featshard.store.layout.manifest import is_store
+from featshard.store.outputs import Output
 from featshard.store.snapshot import Failure
 
 RAY_FROM_IMAGES = 50_000
-MOST_PICTURES = 60
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ def caption(
     attention: PathLike | None = None,
     sheet: PathLike | None = None,
     beside: Sequence[PathLike] = (),
+    overwrite: bool = False,
     detector_weights: PathLike | None = None,
     backbone_weights: PathLike | None = None,
     workers: int | None = None,
@@ -71,15 +72,15 @@ def caption(
     check_choice("split", split or "test", SPLITS)
     members = _open_ensemble(user_paths(runs))
     rivals = [Run.open(user_path(each)) for each in beside]
-    target = None if output is None else user_path(output).absolute()
     origin = _store_or_photographs(source)
-    if target:
-        check_output(target, search.n_best)
-    if sheet and Path(sheet).suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise FeatshardError(f"{sheet}: end the sheet's name in .png, .pdf or .svg.")
+    if output is not None:
+        check_format(Path(output), search.n_best)
     if (rivals and not sheet) or (split and images):
         raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
-    with work_folder_beside(target) if target else tempfile.TemporaryDirectory() as folder:
+    target = None if output is None else Output(output, overwrite=overwrite)
+    if sheet:
+        check_sheet(sheet, overwrite=overwrite)
+    with work_folder_beside(target.path) if target else tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         failures: list[Failure] = []
         if isinstance(origin, FeatureStore):
@@ -91,10 +92,11 @@ def caption(
             )
             store = FeatureStore.open(extracted)
         ids = images_to_caption([*members, *rivals], store, available, split, images) if available else []
-        if (attention or sheet) and len(ids) > MOST_PICTURES:
-            raise FeatshardError(
-                f"Pictures are for at most {MOST_PICTURES} images, not {len(ids):,}. Choose some with --image."
-            )
+        if store is origin:
+            failures = changed_photographs(store, ids)
+            stale = {failure.id for failure in failures}
+            ids = [image for image in ids if image not in stale]
+        pictures = picture_files(store, ids, attention, sheet, overwrite=overwrite)
         job = CaptionJob(members, store, search, resources, len(ids))
         journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", store, ids)
         if total := journal.remaining():
@@ -108,11 +110,11 @@ def caption(
                 worth_ray=total >= RAY_FROM_IMAGES,
             )
         if target:
-            write_atomically(target, encoded(journal.captions(), target.suffix, search.n_best))
-        if ids and (attention or sheet):
+            target.write(encoded(journal.captions(), target.path.suffix, search.n_best))
+        if pictures and len(journal.failures) < len(ids):
             from featshard.pipelines.captioning.figures import draw_pictures
 
-            draw_pictures(job, list(islice(journal.captions(), MOST_PICTURES)), rivals, attention, sheet)
+            draw_pictures(job, list(journal.captions()), rivals, pictures)
         captions = [] if target else list(journal.captions())
     captioned, failures = len(ids) - len(journal.failures), failures + journal.failures
     return CaptionReport(captioned, len(failures), time.monotonic() - started, failures, captions)
