@@ -15,7 +15,6 @@ from torchvision.transforms import functional
 from transformers import DetrForObjectDetection
 
 from benchmarks.timing import machine, timed_in_new_process
-from featshard.extract.backbones.resnet import backbone_recipe
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
 from featshard.store.upkeep.diff import compare_regions
@@ -25,7 +24,7 @@ BACKBONE, DETECTOR = "resnet50.a1_in1k", "facebook/detr-resnet-50"
 
 @torch.inference_mode()
 def plain_loop(paths: list[Path], out: Path, batch_size: int, with_detector: bool) -> None:
-    backbone = timm.create_model(BACKBONE, checkpoint_path=backbone_recipe(BACKBONE, None).weights.path).eval()
+    backbone = timm.create_model(BACKBONE, pretrained=True).eval()
     mean, std = backbone.pretrained_cfg["mean"], backbone.pretrained_cfg["std"]
     detector = DetrForObjectDetection.from_pretrained(DETECTOR) if with_detector else None
     for start in range(0, len(paths), batch_size):

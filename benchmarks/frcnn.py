@@ -43,7 +43,16 @@ def run_peer(peer: Path, weights: Path, paths: list[Path]) -> list[dict[str, np.
 
 
 def run_ours(weights: Path, paths: list[Path], store: Path, precision: str) -> float:
-    extract(paths, store, features=["regions"], detector_weights=weights, workers=0, device="cpu", precision=precision)
+    extract(
+        paths,
+        store,
+        preset="paper",
+        features=["regions"],
+        detector_weights=weights,
+        workers=0,
+        device="cpu",
+        precision=precision,
+    )
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

@@ -7,8 +7,13 @@ from featshard.cli.options import PATH, json_option, output_store_option, placem
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS
 
 
-def _groups(context: click.Context, parameter: click.Parameter, value: str) -> list[str]:
-    return [click.Choice(GROUPS, case_sensitive=False)(name.strip(), parameter, context) for name in value.split(",")]
+def _groups(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:
+    if value is None:
+        return None
+    from featshard.extract.registry import makers
+
+    kinds = click.Choice(sorted(makers()), case_sensitive=False)
+    return [kinds(name.strip(), parameter, context) for name in value.split(",")]
 
 
 def _sides(context: click.Context, parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -26,18 +31,35 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
 @click.option(
     "--preset",
     type=click.Choice(list(PRESETS)),
-    default="paper",
-    show_default=True,
-    help="paper: Faster R-CNN and ResNet-152. compact: DETR and ResNet-50, for laptops.",
+    help="siglip: SigLIP 2 and DETR, the default for a new store. paper: Faster R-CNN and ResNet-152. "
+    "compact: DETR and ResNet-50, a small download.",
 )
-@click.option("--features", default=",".join(GROUPS), show_default=True, callback=_groups, metavar="GROUPS")
-@click.option("--detector", metavar="NAME", help="Instead of the preset's: frcnn, detr or detectron2:CONFIG.")
+@click.option(
+    "--set", "feature_set", metavar="NAME", help="Keep these features beside the others, as NAME.grid and so on."
+)
+@click.option(
+    "--features",
+    callback=_groups,
+    metavar="GROUPS",
+    help=f"Any of {','.join(GROUPS)}.  [default: those that the store has; all four for a new one]",
+)
+@click.option("--objects", type=PATH, metavar="FILE", help="Name the regions with these words, one on each line.")
+@click.option(
+    "--attributes", type=PATH, metavar="FILE", help="Describe the regions with these words, one on each line."
+)
+@click.option("--boxes", type=PATH, metavar="FILE", help="Take features at these boxes instead of detecting.")
+@click.option(
+    "--backbone",
+    metavar="NAME",
+    help="The encoder, instead of the preset's: a timm name, a Hub repository, a folder, or package.module:function.",
+)
+@click.option("--backbone-weights", type=PATH, help="The backbone's weights, instead of a download.")
+@click.option(
+    "--detector", metavar="NAME", help="Instead of the preset's: frcnn, detr, a DETR on the Hub, or detectron2:CONFIG."
+)
 @click.option("--detector-weights", type=PATH, metavar="DIR", help="The detector's weights, instead of a download.")
 @click.option("--detector-size", callback=_sides, metavar="SHORT/LONG", help="Faster R-CNN's input, such as 800/1333.")
 @click.option("--selection", type=click.Choice(SELECTIONS), help="How Faster R-CNN's boxes are chosen.  [default: nms]")
-@click.option("--boxes", type=PATH, metavar="FILE", help="Take features at these boxes instead of detecting.")
-@click.option("--backbone", metavar="NAME", help="Instead of the preset's: any timm ResNet.")
-@click.option("--backbone-weights", type=PATH, help="The backbone's weights, instead of a download.")
 @placement_options
 @click.option("--name", help="Begin new ids with this instead of the source folder's name.")
 @click.option("--replace", is_flag=True, help="Let images from another folder take over ids that the store has.")
@@ -46,6 +68,7 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
     """Extract features from folders of images into a store.
 
     Only what the store lacks is computed, so the same command resumes an interrupted job.
+    An existing store remembers its models, so adding to it needs no option.
     """
     from featshard.cli.terminal import conclude, terminal_reporter
     from featshard.pipelines import extract

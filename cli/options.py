@@ -18,6 +18,7 @@ output_store_option = click.option(
 )
 format_option = click.option("--format", required=True, type=click.Choice(FORMATS, case_sensitive=False))
 device_option = click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
+set_option = click.option("--set", "feature_set", metavar="NAME", help="Use this named set of the store's features.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 _workers = click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
 _address = click.option(

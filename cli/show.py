@@ -1,8 +1,9 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, store_argument
+from featshard.cli.options import PATH, set_option, store_argument
 
 
 @click.command("show")
@@ -11,8 +12,9 @@ from featshard.cli.options import PATH, store_argument
 @click.option("-o", "--output", required=True, type=PATH, metavar="PICTURE", help="A .png, .jpg or .webp to write.")
 @click.option("--labels", type=click.IntRange(0), default=12, show_default=True, help="How many boxes to name.")
 @click.option("--original", type=PATH, metavar="FILE", help="The image's file, if it has moved.")
-def command(store: Path, image: str, output: Path, labels: int, original: Path | None) -> None:
+@set_option
+def command(store: Path, image: str, output: Path, **options: Any) -> None:
     """Draw an image's boxes, labels and concepts. IMAGE is an id, file name, stem or COCO number."""
     from featshard.pipelines import show
 
-    show(store, image, output, labels=labels, original=original)
+    show(store, image, output, **options)

@@ -1,24 +1,29 @@
 """Loads weights strictly, and without running any code from the file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
-from featshard.extract.weights import WeightsError
+from featshard.extract.weights import WeightsError, first_line
 
 NAMES_SHOWN = 3
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+    """Those whose names begin with `prefix`, without it."""
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
+            with safe_open(path, "pt") as file:
+                names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+                return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # each container format has its own
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        cause = first_line(error).partition(". ")[0]
         raise WeightsError(f"{path} is damaged, or holds more than plain tensors: {cause}") from error
     # Training scripts wrap the tensors, and data-parallel ones prefix their names.
     for wrapper in ("state_dict", "model"):
@@ -26,7 +31,44 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             saved = saved[wrapper]
     if not isinstance(saved, Mapping) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise WeightsError(f"{path} is not a state dict.")
-    return {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+    saved = {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+    return {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
+
+
+def load_pretrained(kind: Any, folder: Path, optional: str | None = None) -> tuple[Any, bool]:
+    """A model of transformers, which would fill in missing weights at random; and whether those of the part
+    that is `optional` are missing."""
+    # Without `attn_implementation`, a config.json could name a kernel to download and run.
+    options = {
+        "dtype": torch.float32,
+        "local_files_only": True,
+        "trust_remote_code": False,
+        "attn_implementation": None,
+    }
+    try:
+        with transformers_quiet():
+            model, loading = kind.from_pretrained(folder, output_loading_info=True, **options)
+    except Exception as error:  # safetensors, torch and transformers each have their own
+        raise WeightsError(f"The model in {folder} cannot be loaded: {first_line(error)}") from error
+    missing = sorted(name for name in loading["missing_keys"] if not (optional and name.startswith(optional)))
+    report_misfit(folder, type(model).__name__, {"missing": missing})
+    return model.eval(), bool(loading["missing_keys"])
+
+
+@contextmanager
+def transformers_quiet() -> Iterator[None]:
+    """What it would report is checked by its callers."""
+    from transformers.utils import logging
+
+    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bar:
+            logging.enable_progress_bar()
 
 
 def check_fit(path: Path, model: str, found: Mapping[str, Tensor], expected: Mapping[str, Sequence[int]]) -> None:

@@ -1,139 +1,192 @@
-"""From the user's settings to the models that they mean and the version of each group. Loads no model."""
+"""From the user's settings and a store's versions to the producers of each group. Loads no network."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from featshard.extract.backbones.resnet import GRID_SIDE, BackboneRecipe, backbone_recipe
-from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.extract.detectors.detection import DetectorRecipe
-from featshard.extract.detectors.detectron.spec import detectron_recipe
-from featshard.extract.detectors.detr.spec import detr_recipe
-from featshard.extract.detectors.frcnn.spec import REPOSITORY as FRCNN_REPOSITORY
-from featshard.extract.detectors.frcnn.spec import frcnn_recipe
-from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS, ModelSettings
-from featshard.store.errors import ConflictError, FeatshardError
+import msgspec
+
+from featshard.extract.concepts.recipe import ConceptRecipe, TrainedConcepts
+from featshard.extract.lineup import Lineup, OtherModelError
+from featshard.extract.producer import ModelSpec, Producer, Spec
+from featshard.extract.registry import makers, spec_of
+from featshard.extract.settings import GROUPS, ModelSettings, MovedWeights
+from featshard.extract.weights import WeightsError
+from featshard.store.errors import ConflictError, FeatshardError, check_choice
 from featshard.store.layout.manifest import least_exact
-from featshard.store.layout.versions import UNLABELLED, VARIABLE, Field, Version, describe_differences, scored_ids
+from featshard.store.layout.versions import Version, group_name, recipe_differences
+from featshard.store.snapshot import BaseSnapshot
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
 
-DETECTOR_GROUPS = frozenset({"regions", "concepts"})
-BACKBONE_GROUPS = frozenset({"grid", "global"})
-CONCEPTS_KEPT = 20
-SMALLEST_INPUT, LARGEST_INPUT = 32, 4000
-
 
 @dataclass(frozen=True)
 class Recipe:
-    versions: dict[str, Version]
-    detector: DetectorRecipe | None
-    backbone: BackboneRecipe | None
-    concepts: ConceptRecipe | None = None  # without one, concepts come from the detector's class scores
+    """Both are by group."""
 
-    def made_from(self, groups: Collection[str]) -> set[str]:
-        """The networks' outputs that these groups need."""
-        if self.concepts and "concepts" in groups:
-            return {*groups, *self.concepts.description.inputs} - {"concepts"}
-        return set(groups)
+    versions: dict[str, Version] = field(default_factory=dict)
+    producers: dict[str, Producer] = field(default_factory=dict)
 
-    def precision(self, group: str, runtime: "Runtime") -> str:
-        return least_exact(
-            self.detector.precision(runtime) if self.detector and each in DETECTOR_GROUPS else runtime.precision
-            for each in self.made_from([group])
-        )
+    def __or__(self, other: "Recipe") -> "Recipe":
+        return Recipe(self.versions | other.versions, self.producers | other.producers)
 
     def only(self, groups: Collection[str]) -> "Recipe":
-        """Without the networks that these groups do not need."""
-        return Recipe(
-            {group: version for group, version in self.versions.items() if group in groups},
-            self.detector if DETECTOR_GROUPS & self.made_from(groups) else None,
-            self.backbone if BACKBONE_GROUPS & self.made_from(groups) else None,
-            self.concepts if "concepts" in groups else None,
+        kept = [group for group in self.versions if group in groups]
+        return Recipe({each: self.versions[each] for each in kept}, {each: self.producers[each] for each in kept})
+
+    def steps(self, groups: Iterable[str]) -> list[Producer]:
+        """The producers that these groups need, each after its own needs."""
+        return list(dict.fromkeys(_after_their_needs(self.producers[group] for group in groups)))
+
+    def precision(self, group: str, runtime: "Runtime") -> str:
+        return least_exact(each.precision(runtime) for each in self.steps([group]))
+
+
+@dataclass(frozen=True)
+class Existing:
+    """What a store or a run has: versions, and the trained detectors of those that are concepts."""
+
+    owner: object = None  # for messages
+    versions: Sequence[Version] = ()
+    detectors: Sequence[ConceptRecipe] = ()
+
+    @classmethod
+    def in_store(cls, snapshot: BaseSnapshot) -> "Existing":
+        """Its current versions."""
+        current = snapshot.manifest.current
+        detectors = filter(None, (ConceptRecipe.of_store(snapshot, group) for group in current))
+        return cls(
+            snapshot.location, [snapshot.manifest.series[each].version for each in current.values()], list(detectors)
         )
 
+    def extractable(self) -> "Existing":
+        """Without the further sets and groups that a photograph is not enough for."""
+        return replace(self, versions=[x for x in self.versions if x.group in GROUPS or not self.obstacle(x)])
 
-def make_recipe(settings: ModelSettings, concepts: ConceptRecipe | None = None) -> Recipe:
-    """With trained `concepts`, the recipe also has the versions that they are made from."""
-    if concepts and "concepts" in settings.features:
-        features = {*settings.features, *concepts.description.inputs} - {"concepts"}
-        recipe = make_recipe(replace(settings, features=tuple(features)))
-        for group, theirs in concepts.description.inputs.items():
-            if lines := describe_differences(theirs.recipe, recipe.versions[group].recipe, "there", "now"):
-                raise ConflictError(f"The store's concept detector was trained on {group} of another recipe:{lines}")
-        return replace(recipe, versions=recipe.versions | {"concepts": concepts.version()}, concepts=concepts)
-    if settings.preset not in PRESETS:
-        raise FeatshardError(f"There is no preset {settings.preset!r}; choose from {', '.join(PRESETS)}.")
-    if not settings.features or not set(settings.features) <= set(GROUPS):
-        raise FeatshardError(f"features is {list(settings.features)}; choose from {', '.join(GROUPS)}.")
-    preset = PRESETS[settings.preset]
-    versions: dict[str, Version] = {}
-    detector, backbone = None, None
-    if DETECTOR_GROUPS.intersection(settings.features):
-        detector = _detector_recipe(settings.detector or preset.detector, settings)
-        versions |= _detector_versions(detector)
-    elif settings.given_boxes:
+    def detector_of(self, version: Version) -> ConceptRecipe | None:
+        return next((each for each in self.detectors if each.version().id == version.id), None)
+
+    def by_set(self) -> dict[str | None, dict[str, Version]]:
+        sets: dict[str | None, dict[str, Version]] = defaultdict(dict)
+        for version in self.versions:
+            sets[version.feature_set][version.kind] = version
+        return sets
+
+    def obstacle(self, version: Version, settings: ModelSettings | None = None) -> str | None:
+        """How a version was made, if a photograph and these settings are not enough to make it."""
+        settings = settings or ModelSettings()
+        if detector := self.detector_of(version):
+            return next(filter(None, (self.obstacle(x, settings) for x in detector.description.inputs.values())), None)
+        if (spec := spec_of(version)) is None:
+            return "by another program"
+        if version.keyed_by_boxes and not settings.given_boxes:
+            return "at the boxes given with --boxes"
+        for each in spec.with_inputs():
+            if isinstance(each, ModelSpec) and each.runs_code and not settings.backbone:
+                return f"by your own code, which runs only under `extract --backbone {each.name}`"
+        return None
+
+
+def make_recipe(settings: ModelSettings, stored: Existing | None = None) -> Recipe:
+    """For an extraction. Its options are about one set. Unless they choose a set or groups, the store's other sets
+    grow too, as far as a photograph is enough for them."""
+    stored, resolver = stored or Existing(), _Resolver()
+    sets = stored.by_set()
+    own = {kind: each for kind, each in sets.pop(settings.feature_set, {}).items() if kind in makers()}
+    kinds = settings.features
+    if kinds is None and own and not settings.preset:
+        kinds = tuple(own)
+    elif kinds is None:
+        is_wanted = settings != ModelSettings() or not any(map(spec_of, stored.versions))
+        kinds = (*GROUPS, *own) if is_wanted else ()
+    elif not kinds:
+        raise FeatshardError(f"features is empty; choose from {', '.join(sorted(makers()))}.")
+    try:
+        recipe = resolver.of_set(settings, kinds, stored, own)
+    except WeightsError as error:
+        is_unnamed = (settings.detector_weights and not settings.detector) or (
+            settings.backbone_weights and not settings.backbone
+        )
+        if is_unnamed and not (settings.preset or own):
+            raise WeightsError(f"{error}\nIf they are weights for the paper preset, add --preset paper.") from error
+        raise
+    if settings.given_boxes and not any(each.keyed_by_boxes for each in recipe.versions.values()):
         raise FeatshardError("--boxes needs regions or concepts among --features.")
-    if BACKBONE_GROUPS.intersection(settings.features):
-        backbone = backbone_recipe(settings.backbone or preset.backbone, settings.backbone_weights)
-        versions |= _backbone_versions(backbone)
-    return Recipe({group: versions[group] for group in GROUPS if group in settings.features}, detector, backbone)
+    for name, versions in sets.items() if settings.feature_set is None and settings.features is None else ():
+        possible = [kind for kind, each in versions.items() if not stored.obstacle(each)]
+        recipe |= resolver.of_set(ModelSettings(feature_set=name), possible, stored, versions)
+    return recipe
 
 
-def _detector_recipe(name: str, settings: ModelSettings) -> DetectorRecipe:
-    _check_two_stage_options(settings)
-    if name in ("frcnn", FRCNN_REPOSITORY):
-        return frcnn_recipe(settings)
-    if name.startswith("detectron2:"):
-        return detectron_recipe(name.removeprefix("detectron2:"), settings)
-    name = PRESETS["compact"].detector if name == "detr" else name
-    if "/" not in name:
-        raise FeatshardError(
-            f"There is no detector {name!r}. Give frcnn, detr, detectron2:CONFIG or a DETR on the Hub."
-        )
-    if settings.selection or settings.detector_size or settings.given_boxes:
-        raise FeatshardError("--selection, --detector-size and --boxes need a Faster R-CNN, and the detector is DETR.")
-    return detr_recipe(name, settings.detector_weights)
+def recipe_of(stored: Existing, moved: MovedWeights) -> Recipe:
+    """Makes exactly these versions. Moved weights are for whichever set they fit."""
+    recipe, resolver, sets = Recipe(), _Resolver(), stored.by_set()
+    for name, versions in sets.items():
+        unmoved = ModelSettings(feature_set=name)
+        settings = replace(unmoved, detector_weights=moved.detector, backbone_weights=moved.backbone)
+        try:
+            recipe |= resolver.of_set(settings, versions, stored, versions)
+        except (ConflictError, WeightsError):
+            if len(sets) == 1 or settings == unmoved:
+                raise
+            recipe |= resolver.of_set(unmoved, versions, stored, versions)
+    return recipe
 
 
-def _check_two_stage_options(settings: ModelSettings) -> None:
-    if settings.selection and settings.selection not in SELECTIONS:
-        raise FeatshardError(f"selection is {settings.selection!r}; choose from {', '.join(SELECTIONS)}.")
-    if settings.selection and settings.given_boxes:
-        raise FeatshardError("--selection has nothing to choose from with --boxes: every given box is kept.")
-    if (size := settings.detector_size) and not SMALLEST_INPUT <= size[0] <= size[1] <= LARGEST_INPUT:
-        raise FeatshardError(f"--detector-size needs {SMALLEST_INPUT} ≤ short side ≤ long side ≤ {LARGEST_INPUT}.")
+class _Resolver:
+    def __init__(self) -> None:
+        self._producers: dict[Spec, Producer] = {}
+
+    def __call__(self, spec: Spec) -> Producer:
+        if spec not in self._producers:
+            producer = spec.producer(self)  # whose own spec also has the revisions that it found
+            self._producers[spec] = self._producers.setdefault(producer.spec, producer)
+        return self._producers[spec]
+
+    def of_set(
+        self, settings: ModelSettings, kinds: Iterable[str], stored: Existing, versions: Mapping[str, Version]
+    ) -> Recipe:
+        """`versions` are those that the set has, by kind."""
+        recipe, specs = Recipe(), list(filter(None, map(spec_of, versions.values())))
+        for kind in dict.fromkeys(kinds):
+            check_choice("features", kind, sorted(makers()))
+            group, version = group_name(settings.feature_set, kind), versions.get(kind)
+            if version:
+                producer = self._again(version, settings, stored, specs)
+            else:
+                producer = self(makers()[kind].chosen(Lineup(settings, None, specs)))
+            recipe.versions[group] = version or msgspec.structs.replace(producer.version(kind), group=group)
+            recipe.producers[group] = producer
+        return recipe
+
+    def _again(self, version: Version, settings: ModelSettings, stored: Existing, others: Sequence[Spec]) -> Producer:
+        if how := stored.obstacle(version, settings):
+            raise ConflictError(
+                f"The {version.group} of {stored.owner} were made {how}, so a photograph alone cannot give them."
+            )
+        if detector := stored.detector_of(version):
+            needs = (self._again(each, settings, stored, others) for each in detector.description.inputs.values())
+            return TrainedConcepts(detector, tuple(needs))
+        try:
+            producer = self(makers()[version.kind].chosen(Lineup(settings, spec_of(version), others)))
+        except OtherModelError as error:
+            raise _contradiction(version, stored, str(error)) from None
+        if differences := recipe_differences(version.recipe, producer.version(version.kind).recipe):
+            name, theirs, ours = differences[0]
+            raise _contradiction(version, stored, f"{name}: {theirs} in the store, {ours} now")
+        return producer
 
 
-def _detector_versions(detector: DetectorRecipe) -> dict[str, Version]:
-    recipe, models = {"detector": detector.settings()}, {"detector": detector.origin}
-    fields = [
-        Field("features", "float16", (VARIABLE, detector.channels)),
-        Field("boxes", "float32", (VARIABLE, 4)),
-        *scored_ids("labels", "label_scores"),
-    ]
-    names = {"labels": detector.labels}
-    if detector.attributes:
-        fields += scored_ids("attributes", "attribute_scores")
-        names["attributes"] = detector.attributes
-    concepts = {"method": "noisy-OR over the regions' class scores", "kept": CONCEPTS_KEPT, **recipe}
-    words = [label for label in detector.labels if label != UNLABELLED]
-    return {
-        "regions": Version("regions", recipe, tuple(fields), names, models, detector.takes_boxes),
-        "concepts": Version(
-            "concepts", concepts, scored_ids("words", "scores"), {"words": words}, models, detector.takes_boxes
-        ),
-    }
+def _contradiction(version: Version, stored: Existing, difference: str) -> ConflictError:
+    return ConflictError(
+        f"The {version.group} of {stored.owner} were made by another recipe.\n  {difference}\n"
+        "Leave out the model options to use that recipe, or keep both with `extract --set NAME`."
+    )
 
 
-def _backbone_versions(backbone: BackboneRecipe) -> dict[str, Version]:
-    recipe, models = {"backbone": backbone.settings()}, {"backbone": backbone.origin}
-    if not backbone.weights.repository:
-        models["timm name"] = backbone.name
-    grid = Field("features", "float16", (GRID_SIDE, GRID_SIDE, backbone.channels), sparse=True)
-    mean = Field("features", "float16", (backbone.channels,))
-    return {
-        "grid": Version("grid", recipe, (grid,), models=models),
-        "global": Version("global", recipe, (mean,), models=models),
-    }
+def _after_their_needs(producers: Iterable[Producer]) -> Iterator[Producer]:
+    for each in producers:
+        yield from _after_their_needs(each.needs)
+        yield each

@@ -2,14 +2,19 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from featshard.extract.cache import remembered
+from featshard.extract.settings import REVISIONS
 from featshard.store.errors import FeatshardError
 
 WEIGHTS_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
+SLOW_TO_HASH = 32 << 20  # bytes
 
 
 class WeightsError(FeatshardError):
@@ -20,21 +25,25 @@ class WeightsError(FeatshardError):
 class ModelFile:
     path: Path
     sha256: str
-    repository: str | None = None
+    download: Callable[[], Path] | None = None
 
     @classmethod
-    def at(cls, path: Path, repository: str | None = None) -> "ModelFile":
-        return cls(path.absolute(), file_sha256(path), repository)
+    def at(cls, path: Path, download: Callable[[], Path] | None = None) -> "ModelFile":
+        """A large file's digest is remembered, so that a job with nothing to do is quick."""
+        if path.stat().st_size < SLOW_TO_HASH:
+            return cls(path.absolute(), file_sha256(path), download)
+        state = _state(path)
+        return cls(path.absolute(), remembered(state, str, partial(_sha256_once, *state)), download)
 
     def here(self) -> Path:
         """The same file on this machine, which may be a worker that has yet to download it."""
         path = self.path
         if not path.exists():
-            if not self.repository:
+            if not self.download:
                 raise WeightsError(f"This worker cannot see {path}. Put it on a file system that all nodes share.")
-            path = _download(self.repository, path.name)
-        if file_sha256(path) != self.sha256:
-            raise WeightsError(f"{path} differs from the file that the job began with.")
+            path = self.download()
+        if _sha256_once(*_state(path)) != self.sha256:
+            raise WeightsError(f"{path} is damaged, or has changed since the job began.")
         return path
 
     def json(self) -> dict[str, Any]:
@@ -47,16 +56,15 @@ class ModelFile:
         return content
 
 
-@dataclass(frozen=True)
 class ModelSource:
-    """A Hub repository, or the folder that the user gave in its place through `option`."""
+    """A Hub repository at one revision, or the folder that the user gave in its place through `option`."""
 
-    repository: str
-    folder: Path | None
-    option: str
+    def __init__(self, repository: str, folder: str | None, option: str, revision: str | None = None) -> None:
+        self.repository, self.folder, self.option = repository, Path(folder) if folder else None, option
+        self.revision = None if folder else revision or REVISIONS.get(repository)
 
     def __str__(self) -> str:
-        return str(self.folder.absolute()) if self.folder else self.repository
+        return str(self.folder or self.repository)
 
     def file(self, *names: str) -> ModelFile:
         """The first of these files that exists."""
@@ -66,24 +74,27 @@ class ModelSource:
                     return ModelFile.at(self.folder / name)
             problem = f"has no {' or '.join(names)}" if self.folder.is_dir() else "is not a folder"
             raise WeightsError(f"{self.option}: {self.folder} {problem}.")
+        path = self._on_the_hub(names)
+        self.revision = path.parent.name  # the commit, so that all files come from one
+        return ModelFile.at(path, partial(_download, self.repository, path.name, self.revision))
+
+    def unavailable(self, cause: object) -> WeightsError:
+        return WeightsError(f"{cause}\nGive a local copy with {self.option}, or choose other models with --preset.")
+
+    def _on_the_hub(self, names: tuple[str, ...]) -> Path:
         from huggingface_hub import try_to_load_from_cache
 
         for name in names:  # the cache first: no network, and the same weights as last time
             with suppress(ValueError):  # not a repository's name, which the download will say
-                if isinstance(cached := try_to_load_from_cache(self.repository, name), str):
-                    return ModelFile.at(Path(cached), self.repository)
+                if isinstance(cached := try_to_load_from_cache(self.repository, name, revision=self.revision), str):
+                    return Path(cached)
         errors = []
         for name in names:
             try:
-                return ModelFile.at(_download(self.repository, name), self.repository)
+                return _download(self.repository, name, self.revision)
             except WeightsError as error:
                 errors.append(error)
-        raise self.unavailable(str(errors[0]))
-
-    def unavailable(self, cause: str) -> WeightsError:
-        return WeightsError(
-            f"{cause}\nGive a local copy with {self.option}, or use other, smaller models with --preset compact."
-        )
+        raise self.unavailable(errors[0])
 
 
 def file_sha256(path: Path) -> str:
@@ -91,11 +102,24 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _download(repository: str, name: str) -> Path:
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _state(path: Path) -> tuple[Path, int, int, int]:
+    status = path.stat()
+    return path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@cache
+def _sha256_once(path: Path, *state: int) -> str:
+    return file_sha256(path)
+
+
+def _download(repository: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the Hub's, its HTTP client's and the system's errors share no base
-        cause = str(error).strip().partition("\n")[0]
-        raise WeightsError(f"Cannot download {name} of {repository}: {cause}") from error
+        raise WeightsError(f"Cannot download {name} of {repository}: {first_line(error)}") from error

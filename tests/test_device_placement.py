@@ -20,8 +20,8 @@ from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
 from featshard.compute.runtime import Runtime
 from featshard.extract.concepts import training
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.extractor import Extractor
+from featshard.extract.producer import Photo
 from featshard.extract.recipe import make_recipe
 from featshard.extract.settings import SELECTIONS, ModelSettings
 from featshard.pipelines.captioning import worker as caption_worker
@@ -78,17 +78,19 @@ def test_what_cuda_allows_passes():
 
 @pytest.fixture
 def small_squares(monkeypatch):
-    monkeypatch.setattr("featshard.extract.detectors.detection.SQUARE_SIDE", 64)
+    for module in ("backbones.resnet", "detectors.detr.spec"):
+        monkeypatch.setattr(f"featshard.extract.{module}.SQUARE_SIDE", 64)
+    monkeypatch.setattr("featshard.extract.backbones.resnet.GRID_SIDE", 2)
 
 
 def extracted(settings):
-    recipe = make_recipe(settings, None)
+    recipe = make_recipe(settings)
     with pretend_gpu():
         extractor = Extractor(recipe, GPU)
-        return extractor([extractor.prepare(Photo(PICTURE), b"content", settings.features)] * 2)[1]
+        return extractor([extractor.prepare(Photo(PICTURE), recipe.versions)] * 2)[1]
 
 
-@pytest.mark.parametrize("name", ["resnet18", "seresnet18", "mobilenetv3_small_050"])  # fused, partly, not at all
+@pytest.mark.parametrize("name", ["resnet18", "seresnet18", "resnetv2_18"])  # fused, partly, not at all
 def test_backbones(tmp_path, small_squares, name):
     safetensors.torch.save_model(timm.create_model(name), str(tmp_path / "weights.safetensors"))
     settings = ModelSettings(
@@ -101,7 +103,7 @@ def test_detr(tmp_path, small_squares):
     torch.manual_seed(0)
     config = DetrConfig(num_labels=5, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32, decoder_ffn_dim=32)
     DetrForObjectDetection(config).save_pretrained(tmp_path)
-    arrays = extracted(ModelSettings(features=("regions", "concepts"), detector="detr", detector_weights=tmp_path))
+    arrays = extracted(ModelSettings(features=("regions", "concepts"), preset="compact", detector_weights=tmp_path))
     assert arrays["regions"]["features"].shape == (36, 2048)
     assert arrays["regions"]["label_scores"][0] > 0
 

@@ -16,9 +16,9 @@ from PIL import ExifTags, Image
 from featshard.captioner.training import trainer
 from featshard.cli.main import main
 from featshard.compute.runtime import Runtime
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.detectors.selection import Candidates, Frame, choose
 from featshard.extract.extractor import Extractor
+from featshard.extract.producer import Photo
 from featshard.extract.settings import SELECTIONS
 from featshard.extract.weights import file_sha256
 from featshard.pipelines import Reporter, extract, train

@@ -1,97 +1,67 @@
-"""Identifies a backbone and its preprocessing, without loading it."""
+"""timm's ResNets, as the papers use them: on the whole picture at 448×448, for a 14×14 grid and its mean."""
 
-import json
-from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
+from featshard.extract.backbones.backbone import BackboneSpec, Encode, Measured
+from featshard.extract.backbones.location import Location
+from featshard.extract.backbones.preprocessing import Preprocessing
+from featshard.extract.backbones.timm_model import TimmBackbone
 from featshard.extract.images import DECODING
-from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelFile, ModelSource, WeightsError
-from featshard.store.files import write_atomically
+from featshard.extract.producer import Producer, Resolve
+from featshard.extract.weights import WeightsError
+from featshard.store.layout.versions import Field, Version
 
-SQUARE_SIDE = 448
-SQUARE_RESIZE = f"{SQUARE_SIDE}x{SQUARE_SIDE}, Pillow bicubic"
-GRID_SIDE = 14
-OPTION = "--backbone-weights"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from featshard.compute.runtime import Runtime
+
+SQUARE_SIDE, GRID_SIDE = 448, 14
+SQUARE_RESIZE = "448x448, Pillow bicubic"  # part of released version ids, so it can never be reworded
+_RESNET = re.compile(r"(?!vit_|inception_).*res2?ne")
 
 
-@dataclass(frozen=True)
-class BackboneRecipe:
-    architecture: str
-    arguments: dict[str, Any]
-    weights: ModelFile
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    channels: int
-    origin: str
-    name: str
+class ResNetSpec(BackboneSpec, frozen=True, kw_only=True, tag="resnet"):
+    @classmethod
+    def claim(cls, name: str, weights: str | None) -> Self | None:
+        location = Location(name, weights)
+        is_resnet = _RESNET.match(location.config.get("architecture", ""))
+        return cls(name=location.name, weights=location.weights) if is_resnet else None
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "model": self.architecture,
-            **self.arguments,
-            "sha256": self.weights.sha256,
+    def producer(self, resolve: Resolve) -> Producer:
+        return ResNet(self)
+
+
+class ResNet(TimmBackbone):
+    @cached_property
+    def measured(self) -> Measured:
+        square = Preprocessing(size=(SQUARE_SIDE, SQUARE_SIDE), mean=self.inputs["mean"], std=self.inputs["std"])
+        channels = self.config["num_features"]
+        return Measured(square, (GRID_SIDE, GRID_SIDE, channels), (channels,))
+
+    def versions(self) -> list[Version]:
+        values = {"model": self.config["architecture"], **self.arguments, "sha256": self.weights.sha256}
+        values |= {
             "decoding": DECODING,
             "resize": SQUARE_RESIZE,
-            "mean": self.mean,
-            "std": self.std,
+            "mean": self.inputs["mean"],
+            "std": self.inputs["std"],
         }
+        grid = Field("features", "float16", self.measured.grid, sparse=True)
+        fields = {"grid": grid, "global": Field("features", "float16", self.measured.whole)}
+        models = {"backbone": self.origin}
+        return [self.describe(kind, {"backbone": values}, [field], models=models) for kind, field in fields.items()]
 
+    def build(self, runtime: "Runtime") -> Encode:
+        from featshard.extract.backbones.resnet_network import FastResNet
 
-def backbone_recipe(name: str, local: Path | None) -> BackboneRecipe:
-    """`name` is a timm model or a Hub repository. `local` is a file of weights for it, or a folder in
-    the Hub's layout, whose config.json then says which model it is."""
-    name = name.removeprefix("hf-hub:").removeprefix("timm/")
-    if local is None:
-        repository = name if "/" in name else f"timm/{name}" if "." in name else _default_repository(name)
-        source = ModelSource(repository, None, OPTION)
-        weights, config = source.file(*WEIGHTS_FILE_NAMES), source.file("config.json").json()
-    elif local.is_dir():
-        source = ModelSource(name, local, OPTION)
-        weights = source.file(*WEIGHTS_FILE_NAMES)
-        config = source.file("config.json").json() if (local / "config.json").exists() else _timm_config(name)
-    elif local.exists():
-        weights, config = ModelFile.at(local), _timm_config(name)
-    else:
-        raise WeightsError(f"{OPTION}: {local} does not exist.")
-    origin = weights.repository or str(weights.path)
-    try:
-        mean, std = (tuple(config.get("pretrained_cfg", config)[key]) for key in ("mean", "std"))
-        arguments = config.get("model_args", {})
-        return BackboneRecipe(
-            config["architecture"], arguments, weights, mean, std, config["num_features"], origin, name
-        )
-    except KeyError as error:
-        raise WeightsError(f"{origin} is not a timm model: its config.json has no {error}.") from None
+        network = FastResNet(self.timm_model(), runtime)
 
+        def encode(pixels: "Tensor") -> tuple["Tensor", "Tensor"]:
+            if (grids := network(pixels)).shape[1:] != self.measured.grid:
+                raise WeightsError(f"{self.origin} gives no {GRID_SIDE}×{GRID_SIDE} grid, as a ResNet would.")
+            return grids, grids.float().mean(dim=(1, 2))
 
-def _default_repository(name: str) -> str:
-    if repository := _timm_config(name)["pretrained_cfg"].get("hf_hub_id"):
-        return str(repository)
-    raise WeightsError(f"timm publishes no weights for {name}. Give your own with {OPTION}.")
-
-
-def _timm_config(name: str) -> dict[str, Any]:
-    """What the Hub's config.json would say, from timm's own registry. Importing timm takes seconds, so
-    the answer is kept for the next run."""
-    from huggingface_hub import cached_assets_path
-
-    kept = cached_assets_path("featshard", f"timm-{version('timm')}") / f"{quote(name, safe='')}.json"
-    if not kept.exists():
-        write_atomically(kept, json.dumps(_ask_timm(name)).encode())
-    return ModelFile.at(kept).json()
-
-
-def _ask_timm(name: str) -> dict[str, Any]:
-    import timm
-    import torch
-
-    try:
-        with torch.device("meta"):
-            model: Any = timm.create_model(name)
-    except (RuntimeError, ValueError) as error:
-        raise WeightsError(f"--backbone {name}: {error} Give a timm name, such as resnet50.a1_in1k.") from None
-    config = model.pretrained_cfg
-    return {"architecture": config["architecture"], "num_features": model.num_features, "pretrained_cfg": config}
+        return encode

@@ -1,9 +1,8 @@
 """Runs a timm ResNet's stages on fused layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
@@ -15,12 +14,11 @@ STAGES = ("layer1", "layer2", "layer3", "layer4")
 
 
 class FastResNet:
-    """8-bit RGB (batch, height, width, 3) to the last stage (batch, rows, columns, channels).
+    """Normalised pixels (batch, 3, height, width) to the last stage (batch, rows, columns, channels).
     Parts with no fused form, such as attention or group norm, run as timm wrote them, in float32."""
 
-    def __init__(self, model: Any, mean: Sequence[float], std: Sequence[float], runtime: Runtime) -> None:
+    def __init__(self, model: Any, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._mean, self._std = (torch.tensor(values, device=runtime.device) * 255 for values in (mean, std))
         if has_resnet_layout(model):
             stem = list(model.conv1) if isinstance(model.conv1, nn.Sequential) else [model.conv1]
             self._steps = self._chain([*stem, model.bn1, model.act1, model.maxpool])
@@ -29,8 +27,7 @@ class FastResNet:
             model.to(runtime.device)
             self._steps = [model.forward_features]
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        x = pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+    def __call__(self, x: Tensor) -> Tensor:
         for step in self._steps:
             x = step(x)
         return x.permute(0, 2, 3, 1)

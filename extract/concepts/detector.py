@@ -1,7 +1,6 @@
 """Applies a trained detector to stored, or freshly made, features."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,7 +13,8 @@ from torch.nn import functional
 from featshard.extract.concepts.calibration import calibrate
 from featshard.extract.concepts.noisy_or import evidence, instances
 from featshard.extract.concepts.recipe import ADJECTIVE, KEPT, NOUN, NOUNS_KEPT, ConceptRecipe, Description
-from featshard.extract.grid_pooling import in_unit_square, pool_boxes
+from featshard.extract.grid_pooling import in_grid, pool_boxes
+from featshard.extract.producer import Made, Photo
 from featshard.store.layout.records import Arrays
 
 CPU = torch.device("cpu")
@@ -68,6 +68,21 @@ class ConceptDetector:
     def _attributes(self, logits: Tensor, inputs: Mapping[str, Arrays], size: tuple[int, int]) -> Arrays:
         boxes, chances = inputs["regions"]["boxes"], logits[:, self._adjectives].sigmoid()
         if self._description.source == "grid":
-            chances = pool_boxes(chances.unflatten(0, (math.isqrt(len(chances)), -1)), in_unit_square(boxes, size))
+            blocks = chances.unflatten(0, (-(-len(inputs["grid"]["features"]) // 2), -1))
+            chances = pool_boxes(blocks, in_grid(self._description.inputs["grid"], boxes, size))
         scores, best = chances.max(dim=1)
         return {"attributes": self._adjectives[best].int().numpy(), "attribute_scores": scores.numpy(), "boxes": boxes}
+
+
+class ConceptNetwork:
+    """The detector as a step of an extraction."""
+
+    def __init__(self, recipe: ConceptRecipe) -> None:
+        self._detector, self._kinds = ConceptDetector(recipe), list(recipe.description.inputs)
+
+    def prepare(self, photo: Photo) -> tuple[bytes, tuple[int, int]]:
+        return photo.content, photo.image.size
+
+    def __call__(self, inputs: Sequence[tuple[bytes, tuple[int, int]]], needed: Sequence[Sequence[Made]]) -> list[Made]:
+        groups = ({kind: made[kind] for kind, made in zip(self._kinds, each, strict=True)} for each in needed)
+        return [{"concepts": self._detector(arrays, *image)} for image, arrays in zip(inputs, groups, strict=True)]

@@ -14,7 +14,9 @@ def instances(batch: Arrays, device: torch.device) -> tuple[Tensor, Tensor]:
     Square roots and a common length keep a few strong channels from deciding every word."""
     features, counts = torch.from_numpy(batch["features"]).to(device), torch.from_numpy(batch["count"]).to(device)
     if features.dim() == 4:  # blocks of 2×2 cells, for a quarter of the work
-        features = functional.avg_pool2d(features.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).flatten(1, 2)
+        features = (
+            functional.avg_pool2d(features.permute(0, 3, 1, 2), 2, ceil_mode=True).permute(0, 2, 3, 1).flatten(1, 2)
+        )
         counts = torch.full_like(counts, features.shape[1])
     features, exists = features.float(), torch.arange(features.shape[1], device=device) < counts[:, None]
     return functional.normalize(features.abs().sqrt_().copysign_(features), dim=2), exists

@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 from safetensors import safe_open
 
+from featshard.extract.producer import Network, Producer
 from featshard.extract.weights import ModelFile
 from featshard.store.layout.locations import KEY
-from featshard.store.layout.versions import VARIABLE, Field, Version, scored_ids
+from featshard.store.layout.versions import VARIABLE, Field, Version, group_name, scored_ids
 from featshard.store.snapshot import BaseSnapshot
+
+if TYPE_CHECKING:
+    from featshard.compute.runtime import Runtime
 
 ATTACHMENT = "concept-detector"
 NOUN, ADJECTIVE = "noun", "adjective"
@@ -23,7 +28,7 @@ class Description(msgspec.Struct, frozen=True):
     words: list[str]
     parts_of_speech: list[str]
     source: str  # the group whose rows or cells it looks at
-    inputs: dict[str, Version]  # that group, and the regions if it finds their attributes
+    inputs: dict[str, Version]  # by kind: that group, and the regions if it finds their attributes
     finds_attributes: bool
 
 
@@ -66,4 +71,23 @@ class ConceptRecipe:
             fields += [*scored_ids("attributes", "attribute_scores"), Field("boxes", "float32", (VARIABLE, 4))]
             names["attributes"] = words
         keyed_by_boxes = any(version.keyed_by_boxes for version in inputs.values())
-        return Version("concepts", recipe, tuple(fields), names, keyed_by_boxes=keyed_by_boxes)
+        group = group_name(inputs[source].feature_set, "concepts")
+        return Version(group, recipe, tuple(fields), names, keyed_by_boxes=keyed_by_boxes)
+
+
+class TrainedConcepts(Producer):
+    """It has no spec: stores and runs keep the detector itself."""
+
+    def __init__(self, recipe: ConceptRecipe, needs: tuple[Producer, ...]) -> None:
+        self._recipe, self.needs = recipe, needs
+
+    def versions(self) -> list[Version]:
+        return [self._recipe.version()]
+
+    def precision(self, runtime: "Runtime") -> str:
+        return "float32"
+
+    def load(self, runtime: "Runtime") -> Network:
+        from featshard.extract.concepts.detector import ConceptNetwork
+
+        return ConceptNetwork(self._recipe)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.detectors.regions import Regions
 from featshard.extract.detectors.selection import Candidates, Frame, choose
+from featshard.extract.producer import Photo
 from featshard.extract.settings import Selection
 
 

@@ -2,7 +2,6 @@
 the recipe that the run's features had."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +9,33 @@ from xxhash import xxh3_64_hexdigest
 
 from featshard.captioner.data.image_finder import ImageFinder
 from featshard.captioner.run_folder import Run
-from featshard.extract.recipe import make_recipe
+from featshard.compute.resources import Resources
+from featshard.extract.recipe import Existing, recipe_of
 from featshard.extract.settings import MovedWeights
-from featshard.extract.stored_settings import settings_of
-from featshard.pipelines.extraction.job import extract
-from featshard.pipelines.extraction.scanning import printable, scan
+from featshard.pipelines.extraction.job import extract_by_recipe, find_images
+from featshard.pipelines.extraction.scanning import printable
+from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.run_features import RunFeatures, check_same_recipe, stored_versions
 from featshard.store import FeatshardError, FeatureStore
+from featshard.store.layout.versions import Version
 from featshard.store.snapshot import Failure
 from featshard.store.wording import examples
 
 
 def extract_for_runs(
-    runs: Sequence[Run], source: Path, work: Path, moved: MovedWeights, **options: Any
+    runs: Sequence[Run], source: Path, work: Path, moved: MovedWeights, reporter: Reporter, **options: Any
 ) -> tuple[Path, list[str], list[Failure]]:
     """The store, made in the folder `work`; the ids of the source's present images; and the failed inputs."""
-    versions = {group: version for run in runs for group, version in stored_versions(run).items()}
-    settings = settings_of(versions, moved, runs[0].folder)
-    made = make_recipe(settings).versions
+    versions: dict[str, Version] = {}
     for run in runs:
-        for group, version in stored_versions(run).items():
-            check_same_recipe(run, version, made[group], "the models here")
-    arguments = {name: value for name, value in asdict(settings).items() if name != "given_boxes"}
+        for version in stored_versions(run).values():
+            check_same_recipe(run, version, versions.setdefault(version.group, version), "the other runs")
+    files, recipe = find_images([source], None), recipe_of(Existing(runs[0].folder, list(versions.values())), moved)
     # Named after its job, so that what another, interrupted job left there is not taken for it.
     job = [printable(str(source.absolute())), *(version.id for version in versions.values())]
     store = work / f"{xxh3_64_hexdigest(repr(job).encode())}.store"
-    failures = extract(source, store, **arguments, **options).failures
-    present = {file.id for file in scan([source], None)}.difference(failure.id for failure in failures)
+    failures = extract_by_recipe(recipe, [source], files, store, Resources(**options), reporter).failures
+    present = {file.id for file in files}.difference(failure.id for failure in failures)
     return store, sorted(present.intersection(FeatureStore.open(store).ids())), failures
 
 

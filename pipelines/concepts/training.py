@@ -24,6 +24,7 @@ from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout.records import Arrays
+from featshard.store.layout.versions import group_name
 from featshard.store.threads import map_ahead
 from featshard.store.writer import open_writer
 
@@ -47,6 +48,7 @@ def train_concepts(
     captions: PathLike,
     *,
     splits: PathLike | None = None,
+    feature_set: str | None = None,
     source: Literal["regions", "grid"] | None = None,
     words: int = MOST_WORDS,
     allow_unmatched: bool = False,
@@ -61,8 +63,9 @@ def train_concepts(
     runtime = Runtime.choose(device, "auto")
     with open_writer(user_path(store)) as writer:
         features = FeatureStore(writer.snapshot())
-        source = source or ("grid" if "grid" in features.groups() else "regions")
-        dataset = load_dataset(captions, splits, features.ids(source), allow_unmatched=allow_unmatched)
+        source = source or ("grid" if group_name(feature_set, "grid") in features.groups() else "regions")
+        group = group_name(feature_set, source)
+        dataset = load_dataset(captions, splits, features.ids(group), allow_unmatched=allow_unmatched)
         for note in dataset.notes():
             reporter.message(note)
         # A copy of a held-out picture is that picture.
@@ -75,10 +78,10 @@ def train_concepts(
                 f"{captions} is too small: it has {len(train):,} training and {len(val):,} validation images. "
                 f"Concepts need a validation image, and a word used for {FEWEST_IMAGES_OF_A_WORD} training images."
             )
-        description = _describe(features, source, vocabulary, train)
+        description = _describe(features, group, vocabulary, train)
         contents = [features.image(image.id).digest for image in train]
         folds = {content: rank % training.FOLDS for rank, content in enumerate(sorted(set(contents)))}
-        train_examples, val_examples = (_examples(features, source, images, vocabulary) for images in (train, val))
+        train_examples, val_examples = (_examples(features, group, images, vocabulary) for images in (train, val))
         tensors = training.fit(
             train_examples,
             torch.tensor([folds[content] for content in contents]),
@@ -100,7 +103,7 @@ def train_concepts(
 
 def word_scores(store: FeatureStore, recipe: ConceptRecipe, images: Sequence[CaptionedImage]) -> NDArray[np.float32]:
     """(images, words): every word's score, of which a store keeps only the best."""
-    detector, source = ConceptDetector(recipe), recipe.description.source
+    detector, source = ConceptDetector(recipe), recipe.description.inputs[recipe.description.source].id
     return np.stack([detector.scores(store.get(each.id, source), store.image(each.id).digest)[0] for each in images])
 
 
@@ -122,17 +125,21 @@ def _frequent_words(images: Sequence[CaptionedImage], most: int) -> list[str]:
     return sorted(frequent, key=lambda word: (-counts[word], word))[:most]
 
 
-def _describe(store: FeatureStore, source: str, words: list[str], train: Sequence[CaptionedImage]) -> Description:
-    parts = parts_of_speech(words, (caption for image in train for caption in image.captions))
+def _describe(store: FeatureStore, group: str, words: list[str], train: Sequence[CaptionedImage]) -> Description:
+    parts, source = (
+        parts_of_speech(words, (caption for image in train for caption in image.captions)),
+        store.version(group),
+    )
+    regions = group_name(source.feature_set, "regions")
     finds_attributes = (
         ADJECTIVE in parts
-        and "regions" in store.groups()
-        and store.version("regions").has_field("boxes")
-        and "attributes" not in store.version("regions").names
-        and set(store.ids(source)) <= set(store.ids("regions"))
+        and regions in store.groups()
+        and store.version(regions).has_field("boxes")
+        and "attributes" not in store.version(regions).names
+        and set(store.ids(group)) <= set(store.ids(regions))
     )
-    inputs = {group: store.version(group) for group in ([source, "regions"] if finds_attributes else [source])}
-    return Description(words, parts, source, inputs, finds_attributes)
+    inputs = {source.kind: source} | ({"regions": store.version(regions)} if finds_attributes else {})
+    return Description(words, parts, source.kind, inputs, finds_attributes)
 
 
 def _examples(

@@ -12,21 +12,24 @@ from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout import records
 from featshard.store.layout.manifest import least_exact
 from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import group_name
 from featshard.store.snapshot import Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
 SHARD_IMAGES = 100_000
 
 
-def borrow_concepts(store: PathLike, lender: PathLike, *, reporter: Reporter | None = None) -> int:
+def borrow_concepts(
+    store: PathLike, lender: PathLike, *, feature_set: str | None = None, reporter: Reporter | None = None
+) -> int:
     """Give `store` the concept detector of `lender`, whose features must have the same recipe.
     Returns the number of images that now have its concepts."""
-    recipe = ConceptRecipe.of_store(Snapshot(user_path(lender)))
+    recipe = ConceptRecipe.of_store(Snapshot(user_path(lender)), group_name(feature_set, "concepts"))
     if recipe is None:
         raise FeatshardError(f"{lender} has no trained concept detector. `featshard train-concepts` makes one.")
     with open_writer(user_path(store)) as writer:
-        for group, version in recipe.description.inputs.items():
-            writer.manifest.version_id(group)  # says so if the group is missing
+        for version in recipe.description.inputs.values():
+            writer.manifest.version_id(version.group)  # says so if the group is missing
             writer.declare(version)  # and names the difference if its recipe is another
         return write_concepts(writer, recipe, reporter or Reporter())
 

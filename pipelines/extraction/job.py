@@ -6,25 +6,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from dataclasses import replace as changed
 from pathlib import Path
 
 from featshard.compute.resources import Device, Precision, Resources
-from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.images import is_image_file
-from featshard.extract.recipe import Recipe, make_recipe
-from featshard.extract.settings import GROUPS, ModelSettings, Selection
+from featshard.extract.naming.words import Words, read_words
+from featshard.extract.recipe import Existing, Recipe, make_recipe
+from featshard.extract.settings import ModelSettings, Selection
 from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.execution.scheduler import MOST_ITEMS
 from featshard.pipelines.extraction import disk_space
 from featshard.pipelines.extraction.collector import collector_paused
-from featshard.pipelines.extraction.given_boxes import BoxSource, GivenBoxes
+from featshard.pipelines.extraction.given_boxes import BoxSource, GivenBoxes, boxes_digest
 from featshard.pipelines.extraction.identity import Input, identify
 from featshard.pipelines.extraction.planning import Cache, Plan, WorkItem
-from featshard.pipelines.extraction.scanning import check_sources, printable, scan
+from featshard.pipelines.extraction.scanning import FoundFile, check_sources, printable, scan
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter, format_bytes
-from featshard.store.errors import FeatshardError
+from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.layout.manifest import Source, is_store
 from featshard.store.layout.shards import SealedShard
 from featshard.store.snapshot import Failure, Snapshot
@@ -47,8 +48,9 @@ def extract(
     sources: PathLike | Sequence[PathLike],
     store: PathLike,
     *,
-    preset: str = "paper",
-    features: Sequence[str] = GROUPS,
+    preset: str | None = None,
+    feature_set: str | None = None,
+    features: Sequence[str] | None = None,
     detector: str | None = None,
     detector_weights: PathLike | None = None,
     detector_size: tuple[int, int] | None = None,
@@ -56,6 +58,8 @@ def extract(
     boxes: BoxSource | None = None,
     backbone: str | None = None,
     backbone_weights: PathLike | None = None,
+    objects: Words | None = None,
+    attributes: Words | None = None,
     workers: int | None = None,
     address: str | None = None,
     device: Device = "auto",
@@ -66,20 +70,16 @@ def extract(
 ) -> ExtractionReport:
     """Add the features of every image under `sources` to `store`, computing only what it lacks.
 
-    The arguments are the options of `featshard extract`. An image that cannot be read is listed in the
-    report; anything that stops the whole job raises `FeatshardError` and keeps the finished work.
+    The arguments are the options of `featshard extract`, with `feature_set` for --set. An image that
+    cannot be read is listed in the report; anything that stops the whole job raises `FeatshardError`
+    and keeps the finished work.
     """
-    started = time.monotonic()
-    paths = user_paths(sources)
-    check_sources(paths, name)
-    resources = Resources(device, precision, workers, address)
-    with collector_paused():
-        files = list(scan(paths, name))
-    if not any(file.named or is_image_file(file.path) for file in files):
-        raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
+    started, reporter = time.monotonic(), reporter or Reporter()
+    paths, root, resources = user_paths(sources), user_path(store), Resources(device, precision, workers, address)
     settings = ModelSettings(
         preset=preset,
-        features=tuple(features.split(",") if isinstance(features, str) else features),
+        feature_set=feature_set,
+        features=None if features is None else tuple(features.split(",") if isinstance(features, str) else features),
         detector=detector,
         detector_weights=None if detector_weights is None else user_path(detector_weights),
         detector_size=detector_size,
@@ -87,25 +87,57 @@ def extract(
         given_boxes=boxes is not None,
         backbone=backbone,
         backbone_weights=None if backbone_weights is None else user_path(backbone_weights),
+        objects=None if objects is None else read_words(objects, "objects"),
+        attributes=None if attributes is None else read_words(attributes, "attributes"),
     )
-    given_boxes = None if boxes is None else GivenBoxes(boxes)
-    root = user_path(store)
-    may_be_trained = "concepts" in settings.features and is_store(root)
-    recipe = make_recipe(settings, ConceptRecipe.of_store(Snapshot(root)) if may_be_trained else None)
+    files, given_boxes = find_images(paths, name), None if boxes is None else GivenBoxes(boxes)
+    existing = Existing.in_store(Snapshot(root)) if is_store(root) else Existing()
+    recipe = make_recipe(settings, existing)
+    for version in existing.versions if features is None and feature_set is None else ():
+        if version.group not in recipe.versions:
+            reporter.message(f"New images get no {version.group}: they were made {existing.obstacle(version)}.")
+    report = extract_by_recipe(recipe, paths, files, root, resources, reporter, given_boxes, replace=replace)
+    return changed(report, seconds=time.monotonic() - started)
+
+
+def find_images(paths: Sequence[Path], name: str | None) -> list[FoundFile]:
+    check_sources(paths, name)
+    with collector_paused():
+        files = list(scan(paths, name))
+    if not any(file.named or is_image_file(file.path) for file in files):
+        raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
+    return files
+
+
+def extract_by_recipe(
+    recipe: Recipe,
+    paths: Sequence[Path],
+    files: Sequence[FoundFile],
+    root: Path,
+    resources: Resources,
+    reporter: Reporter,
+    given_boxes: GivenBoxes | None = None,
+    *,
+    replace: bool = False,
+) -> ExtractionReport:
+    """`files` are those that were found under `paths`."""
+    started = time.monotonic()
     with open_writer(root, create=True) as writer:
         for version in recipe.versions.values():
             writer.declare(version)
-        recipe = recipe.only(settings.features)
         inputs = identify(files, writer.at_opening, replace=replace)
         if given_boxes:
             inputs = _with_boxes(inputs, given_boxes)
-        cache = Cache(writer.at_opening, recipe.versions, float32_only=precision == "float32")
+            _keep_boxes_of_other_sets(inputs, recipe, Existing.in_store(writer.at_opening))
+        cache = Cache(writer.at_opening, recipe.versions, float32_only=resources.precision == "float32")
         with closing(Plan(inputs, writer.at_opening, recipe.versions, cache)) as plan:
-            run = _Extraction(writer, recipe, plan, reporter or Reporter())
+            run = _Extraction(writer, recipe, plan, reporter)
             run.forget_failures(inputs, paths)
             if run.look_ahead():
-                job = ShardJob(recipe.only(plan.records_to_make()), device, precision, writer.scratch, _samples(inputs))
-                run.compute(job, resources)
+                needed = recipe.only(plan.records_to_make())
+                run.compute(
+                    ShardJob(needed, resources.device, resources.precision, writer.scratch, _samples(inputs)), resources
+                )
             run.publish()
     return ExtractionReport(plan.extracted, plan.cached, len(plan.failures), time.monotonic() - started, plan.failures)
 
@@ -209,6 +241,18 @@ def _with_boxes(inputs: Sequence[Input], given: GivenBoxes) -> list[Input]:
         else each._replace(file=each.file._replace(error=each.file.error or "--boxes does not list it"))
         for each in inputs
     ]
+
+
+def _keep_boxes_of_other_sets(inputs: Sequence[Input], recipe: Recipe, existing: Existing) -> None:
+    """A store has one list of given boxes for each image, so another list would cut those sets off."""
+    ours = {each.feature_set for each in recipe.versions.values() if each.keyed_by_boxes}
+    if other := next((x for x in existing.versions if x.keyed_by_boxes and x.feature_set not in ours), None):
+        for each in inputs:
+            if each.stored and each.boxes is not None and each.stored.boxes_digest not in (0, boxes_digest(each.boxes)):
+                raise ConflictError(
+                    f"{each.id} has {other.group} at other boxes, and all sets of a store share an image's boxes. "
+                    "Give the same boxes, or a new store."
+                )
 
 
 def _samples(inputs: Sequence[Input]) -> list[list[str]]:

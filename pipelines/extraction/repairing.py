@@ -8,8 +8,8 @@ from functools import partial
 
 from featshard.compute.resources import Device, Precision, Resources
 from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
+from featshard.extract.recipe import Existing, recipe_of
 from featshard.extract.settings import MovedWeights
-from featshard.extract.stored_settings import recipe_of, why_not_extractable
 from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.extraction.identity import content_or_none
 from featshard.pipelines.extraction.planning import WorkItem
@@ -92,7 +92,7 @@ class _Repair:
 
     def extract(self, ids: Mapping[str, str], moved: MovedWeights, resources: Resources) -> None:
         versions = {group: self._series[each].version for group, each in ids.items()}
-        versions = {group: each for group, each in versions.items() if not why_not_extractable(each)}
+        versions = {group: each for group, each in versions.items() if not Existing().obstacle(each)}
         for group, version in versions.items():
             for image in map(self._catalog.entry, self._lost[version.id]):
                 earlier, path = self._waiting.get(image.content), str(image.source.path_of(image.id))
@@ -101,7 +101,7 @@ class _Repair:
                 groups = tuple({*(earlier.groups if earlier else ()), group})
                 self._waiting[image.content] = WorkItem(path, image.content, groups)
         if total := len(self._waiting):
-            recipe = recipe_of(versions, moved, self._writer.root).only(self._groups_waiting())
+            recipe = recipe_of(Existing(self._writer.root, [versions[each] for each in self._groups_waiting()]), moved)
             execute(
                 ShardJob(recipe, resources.device, self._precision(ids), self._writer.scratch, []),
                 self,
@@ -157,7 +157,7 @@ class _Repair:
         snapshot, version = self._writer.snapshot(), self._series[version_id].version
         live, places = live_records(snapshot, version_id), snapshot.places(version_id)
         shard_of = snapshot.locations(version_id).entries["shard"]
-        made = why_not_extractable(version) if ATTACHMENT not in self._series[version_id].attachments else None
+        made = Existing().obstacle(version) if ATTACHMENT not in self._series[version_id].attachments else None
         usual = f"they were made {made}; run that command again" if made else "the features behind them are gone"
         for shard in (each for each in self._shards if each.version_id == version_id):
             failures = {}

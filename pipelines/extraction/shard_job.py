@@ -28,6 +28,10 @@ class ShardJob:
     scratch: Path
     samples: list[list[str]]  # a few files of each source
 
+    def __post_init__(self) -> None:
+        for producer in self.recipe.steps(self.recipe.versions):
+            producer.before_loading()
+
     def worker(self, cores: int | None) -> Worker:
         self._check_access()
         from featshard.pipelines.extraction.shard_worker import ShardWorker

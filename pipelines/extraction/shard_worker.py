@@ -8,9 +8,9 @@ import torch
 
 from featshard.compute.allocator import release_freed_memory
 from featshard.compute.runtime import DeviceMemoryError, Runtime, memory_checked
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.extractor import Extractor, Prepared
 from featshard.extract.images import ImageError, decoded, read_image_file
+from featshard.extract.producer import Photo
 from featshard.pipelines.execution.tasks import Finished, Task
 from featshard.pipelines.extraction.planning import Size, WorkItem
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
@@ -96,7 +96,7 @@ class ShardWorker:
             if content_digest(data) != item.content:
                 raise ImageError("the file changed while the job ran")
             with decoded(data) as image:
-                return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes), item.content, item.groups))
+                return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes, item.content), item.groups))
         except ImageError as error:
             return _Decoded(position, str(error))
 

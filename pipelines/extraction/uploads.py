@@ -16,8 +16,8 @@ from typing import NamedTuple
 from featshard.compute.resources import Device, Precision
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.images import ImageError, suffix_of
+from featshard.extract.recipe import Existing, recipe_of
 from featshard.extract.settings import MovedWeights
-from featshard.extract.stored_settings import recipe_of
 from featshard.pipelines.execution.tasks import Task, Worker
 from featshard.pipelines.extraction.planning import WorkItem
 from featshard.pipelines.extraction.scanning import file_stamp, printable
@@ -53,7 +53,8 @@ def already_stored(store: FeatureStore, content: bytes) -> Stored | None:
     snapshot = store.snapshot
     if (position := snapshot.catalog.position_of_content(content)) is None:
         return None
-    if any(snapshot.places(version_id, [position])[0] < 0 for version_id in snapshot.manifest.current.values()):
+    lacking = [store.version(x) for x in snapshot.manifest.current.values() if snapshot.places(x, [position])[0] < 0]
+    if any(each.kind == "concepts" or not Existing().obstacle(each) for each in lacking):
         return None
     return Stored(store, snapshot.catalog.id(position), cached=True)
 
@@ -90,7 +91,7 @@ class Uploads:
 
     def add(self, batch: Sequence[Upload], store: FeatureStore) -> dict[bytes, Stored | ImageError]:
         """What became of each content. `store` is the real one as it stands."""
-        if {each.id for each in self._job.recipe.versions.values()} != set(store.snapshot.manifest.current.values()):
+        if self._loaded_for != store.snapshot.manifest.current:
             self._job, self._worker = self._load(Snapshot(self._root))
         stores = [store, *([FeatureStore.open(self._inbox)] if is_store(self._inbox) else [])]
         files = {upload.content: upload.file for upload in batch}
@@ -125,9 +126,8 @@ class Uploads:
         return True
 
     def _load(self, snapshot: Snapshot) -> tuple[ShardJob, Worker]:
-        manifest = snapshot.manifest
-        versions = {group: manifest.series[version_id].version for group, version_id in manifest.current.items()}
-        recipe = recipe_of(versions, self._moved, self._root, ConceptRecipe.of_store(snapshot)).only(versions)
+        self._loaded_for = snapshot.manifest.current
+        recipe = recipe_of(Existing.in_store(snapshot).extractable(), self._moved)
         job = ShardJob(recipe, *self._runtime, self.scratch, [])
         worker = job.worker(cores=None)
         worker.prepare()
@@ -164,8 +164,10 @@ class Uploads:
 
 def _add_newer_concepts(inbox: Snapshot, writer: StoreWriter) -> None:
     """The job that the uploads waited for may have been `train-concepts`."""
-    if writer.manifest.current.get("concepts") != inbox.manifest.current.get("concepts"):
-        from featshard.pipelines.concepts.writing import write_concepts
+    for group, version_id in writer.manifest.current.items():
+        if version_id != inbox.manifest.current.get(group) and (
+            recipe := ConceptRecipe.of_store(writer.snapshot(), group)
+        ):
+            from featshard.pipelines.concepts.writing import write_concepts
 
-        if recipe := ConceptRecipe.of_store(writer.snapshot()):
             write_concepts(writer, recipe, Reporter())

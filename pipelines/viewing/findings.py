@@ -1,19 +1,22 @@
 """An image's stored regions and concepts in words, for pictures and the web page."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featshard.extract.concepts.recipe import PARTS_OF_SPEECH
+from featshard.extract.naming.words import is_person
 from featshard.store import FeatureStore, NotFoundError
+from featshard.store.errors import check_choice
 from featshard.store.layout.records import Arrays
-from featshard.store.layout.versions import UNLABELLED
+from featshard.store.layout.versions import UNLABELLED, group_name
 from featshard.store.similarity import MATCHING_IOU, box_iou
 
-LEAST_CONCEPT_SCORE = 0.05
+LEAST_SCORE = 0.5  # of a label, attribute or concept that is shown or found: below it, it is more likely wrong
 CONTENT_WORDS = ("noun", "verb", "adjective")
 WEAK_MARK = "*"
-PERSON = "person"  # shown without a guessed adjective: the colour of a coat would read as that of the skin
+Names = dict[str, list[str]]
 
 
 class Region(NamedTuple):
@@ -23,15 +26,22 @@ class Region(NamedTuple):
 
 
 class Description(NamedTuple):
-    regions: list[Region]  # best first
+    regions: list[Region]  # the named ones first, and of those the best
     concepts: dict[str, float]  # the telling ones, best first
     has_weak_attributes: bool
 
 
-def describe(store: FeatureStore, image: str) -> Description:
-    regions, concepts = (_if_stored(store, image, group) for group in ("regions", "concepts"))
-    named = _regions(store, regions, concepts) if "boxes" in regions else []
-    return Description(named, _concepts(store, concepts) if concepts else {}, "attributes" in concepts)
+def describe(store: FeatureStore, image: str, feature_set: str | None = None) -> Description:
+    """By default from the store's first set of features."""
+    sets = list(dict.fromkeys(store.version(group).feature_set for group in store.groups()))
+    if feature_set is not None:
+        check_choice("set", feature_set, list(filter(None, sets)))
+    groups = [group_name(feature_set or next(iter(sets), None), kind) for kind in ("regions", "concepts")]
+    regions, concepts = (_if_stored(store, image, group) for group in groups)
+    names = [store.version(group).names if group in store.groups() else {} for group in groups]
+    named = _regions(regions, concepts, *names) if "boxes" in regions else []
+    has_weak_attributes = any(f"{WEAK_MARK} " in (each.name or "") for each in named) and "attributes" in concepts
+    return Description(named, _concepts(concepts, names[1]) if concepts else {}, has_weak_attributes)
 
 
 def _if_stored(store: FeatureStore, image: str, group: str) -> Arrays:
@@ -41,29 +51,42 @@ def _if_stored(store: FeatureStore, image: str, group: str) -> Arrays:
         return {}
 
 
-def _regions(store: FeatureStore, regions: Arrays, concepts: Arrays) -> list[Region]:
-    names, scores = store.version("regions").names, regions.get("label_scores", np.zeros(len(regions["boxes"])))
-    described = []
-    for index in (-scores).argsort(kind="stable"):
-        corners = regions["boxes"][index]
-        attribute, label = (
-            names[field][regions[field][index]] if field in regions else UNLABELLED
-            for field in ("attributes", "labels")
-        )
-        if "attributes" in concepts and label != PERSON:
-            overlaps = box_iou(corners[None], concepts["boxes"])[0]  # the regions may have been made again since
-            if overlaps.max(initial=0) >= MATCHING_IOU:
-                attribute = store.names("concepts", "attributes")[concepts["attributes"][overlaps.argmax()]] + WEAK_MARK
-        name = None if label == UNLABELLED else label if attribute == UNLABELLED else f"{attribute} {label}"
+def _regions(regions: Arrays, concepts: Arrays, names: Names, concept_names: Names) -> list[Region]:
+    """Detections come first. Any other region is named only if it adds a label: six tiles may all show grass."""
+    scores = regions.get("label_scores", np.zeros(len(regions["boxes"])))
+    is_detection = regions.get("detection_scores", np.ones(len(scores))) >= LEAST_SCORE
+    described, seen = [], set()
+    for index in np.lexsort((-scores, ~is_detection)).tolist():
+        corners, name = regions["boxes"][index], None
+        label = _finding(regions, names, "label", index)
+        if label and (is_detection[index] or label not in seen):
+            attribute = _finding(regions, names, "attribute", index) or _from_captions(corners, concepts, concept_names)
+            name = f"{attribute} {label}" if attribute not in (None, label) and not is_person(label) else label
+            seen.add(label)
         described.append(Region(tuple(corners.tolist()), name, float(scores[index])))
-    return described
+    return sorted(described, key=lambda region: region.name is None)
 
 
-def _concepts(store: FeatureStore, concepts: Arrays) -> dict[str, float]:
-    names = store.version("concepts").names
+def _finding(arrays: Arrays, names: Names, what: str, index: int) -> str | None:
+    if f"{what}s" not in arrays or arrays[f"{what}_scores"][index] < LEAST_SCORE:
+        return None
+    name = names[f"{what}s"][arrays[f"{what}s"][index]]
+    return None if name == UNLABELLED else name
+
+
+def _from_captions(corners: NDArray[Any], concepts: Arrays, names: Names) -> str | None:
+    """The trained concepts' adjective for this box. The regions may have been made again since."""
+    overlaps = box_iou(corners[None], concepts["boxes"])[0] if "attributes" in concepts else np.zeros(0)
+    if overlaps.max(initial=0) < MATCHING_IOU:
+        return None
+    adjective = _finding(concepts, names, "attribute", int(overlaps.argmax()))
+    return adjective and adjective + WEAK_MARK
+
+
+def _concepts(concepts: Arrays, names: Names) -> dict[str, float]:
     parts = names.get(PARTS_OF_SPEECH)
     return {
         names["words"][word]: score
         for word, score in zip(concepts["words"].tolist(), concepts["scores"].tolist(), strict=True)
-        if score >= LEAST_CONCEPT_SCORE and (not parts or parts[word] in CONTENT_WORDS)
+        if score >= LEAST_SCORE and (not parts or parts[word] in CONTENT_WORDS)
     }

@@ -22,12 +22,13 @@ def show(
     *,
     original: PathLike | None = None,
     labels: int = LABELS_SHOWN,
+    feature_set: str | None = None,
 ) -> None:
     """Draw every box, name the `labels` best ones, and list the top concepts. `original` is the image's
     file, if it has moved."""
     with FeatureStore.open(store) as features:
         info = features.image(image)
-        regions, concepts, has_weak_attributes = describe(features, info.id)
+        regions, concepts, has_weak_attributes = describe(features, info.id, feature_set)
     boxes = [
         Box(corners, f"{name} {score:.2f}" if name and rank < labels else None)
         for rank, (corners, name, score) in enumerate(regions)

@@ -55,6 +55,10 @@ class Version(msgspec.Struct, frozen=True, dict=True):
     """How to build the models again, for `featshard.extract`. It does not tell versions apart."""
 
     @property
+    def feature_set(self) -> str | None:
+        return self.group.rpartition(".")[0] or None
+
+    @property
     def kind(self) -> str:
         """The group's name without that of its set: "grid" for "dino.grid"."""
         return self.group.rpartition(".")[2]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from featshard.extract.settings import PRESETS
 from featshard.store import FeatureStore
 from tests.support.photos import QUICK_OPTIONS, featshard, write_images
 from tests.support.stores import add, numbered
@@ -31,12 +32,14 @@ def test_a_rerun_imports_neither_torch_nor_ray(photos, compact_store):
     assert not modules & {"torch", "ray"}
 
 
-@pytest.mark.parametrize(("features", "option"), [("regions", "--detector-weights"), ("grid", "--backbone-weights")])
-def test_weights_that_cannot_be_had(photos, tmp_path, features, option):
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(("features", "option"), [("regions", "-weights"), ("grid", "--backbone-weights")])
+def test_weights_that_cannot_be_had(photos, tmp_path, preset, features, option):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
-    message = featshard("extract", photos, "-o", tmp_path / "store", "--features", features, status=1, **offline).stderr
+    options = ["--preset", preset, "--features", features]
+    message = featshard("extract", photos, "-o", tmp_path / "store", *options, status=1, **offline).stderr
     assert option in message
-    assert "--preset compact" in message
+    assert "--preset" in message
     assert not (tmp_path / "store").exists()
 
 

@@ -8,7 +8,7 @@ import torch
 
 from featshard.extract.detectors.frcnn import layout, trunk
 from featshard.extract.detectors.frcnn import network as detector
-from featshard.extract.detectors.frcnn.spec import CHANNELS, FrcnnRecipe
+from featshard.extract.detectors.frcnn.spec import FrcnnDetector
 
 
 @contextmanager
@@ -17,8 +17,8 @@ def shallow_frcnn():
 
     def load(runtime, selection="nms", takes_boxes=False):
         weights = SimpleNamespace(here=lambda: None)
-        names = {"origin": "seeded", "channels": CHANNELS, "labels": []}
-        recipe = FrcnnRecipe(weights=weights, size=(48, 80), selection=selection, takes_boxes=takes_boxes, **names)
+        recipe = FrcnnDetector.__new__(FrcnnDetector)
+        vars(recipe).update(weights=weights, size=(48, 80), selection=selection, takes_boxes=takes_boxes)
         with mock.patch.object(detector, "read_tensors", return_value=tensors):
             return detector.FasterRcnn(recipe, runtime)
 

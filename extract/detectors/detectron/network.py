@@ -13,19 +13,19 @@ from PIL import Image
 from torch import Tensor
 
 from featshard.compute.runtime import Runtime
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.detectors.detectron.checkpoint import load_checkpoint
-from featshard.extract.detectors.detectron.spec import DetectronRecipe
+from featshard.extract.detectors.detectron.spec import DetectronDetector
 from featshard.extract.detectors.regions import Regions
 from featshard.extract.detectors.selection import Candidates
 from featshard.extract.detectors.two_stage import TwoStageInput, to_regions
+from featshard.extract.producer import Photo
 from featshard.extract.weights import WeightsError
 
 BOXES_AT_A_TIME = 64  # a C4 head would otherwise hold gigabytes for 1,000 proposals
 
 
-class DetectronDetector:
-    def __init__(self, recipe: DetectronRecipe, runtime: Runtime) -> None:
+class DetectronNetwork:
+    def __init__(self, recipe: DetectronDetector, runtime: Runtime) -> None:
         self._recipe, self._runtime = recipe, runtime
         try:
             self._model = build_model(recipe.config).eval()

@@ -2,34 +2,57 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from featshard.extract.detectors.detection import Detector, DetectorRecipe
+from featshard.extract.detectors.detector import OPTION, Detect, Detector, TwoStageSpec
 from featshard.extract.detectors.label_lists import OBJECTS_FILE, read_labels
 from featshard.extract.images import DECODING
-from featshard.extract.settings import ModelSettings, Selection
+from featshard.extract.producer import Producer, Resolve
 from featshard.extract.weights import ModelFile, ModelSource, WeightsError
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
 
-OPTION = "--detector-weights"
+PREFIX = "detectron2:"
 BOX_HEADS = ("Res5ROIHeads", "StandardROIHeads")
 HOW_TO_INSTALL = """detectron2 is not installed, and PyPI does not have it. conda-forge does:
   micromamba create -n featshard -c conda-forge python=3.12 detectron2 pip
 Then install featshard into that environment with pip."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class DetectronRecipe(DetectorRecipe):
-    config: Any  # with its bases merged in, so that workers need none of its files
-    weights: ModelFile
-    selection: Selection
+class DetectronSpec(TwoStageSpec, frozen=True, kw_only=True, tag="detectron2"):
+    """Its name ends in a YAML file, or in a model zoo name such as COCO-Detection/faster_rcnn_R_50_C4_1x.yaml."""
 
-    def settings(self) -> dict[str, Any]:
+    @classmethod
+    def claim(cls, name: str, weights: str | None) -> Self | None:
+        if not name.startswith(PREFIX):
+            return None
+        path = Path(name.removeprefix(PREFIX)).expanduser()
+        return cls(name=f"{PREFIX}{path.absolute()}" if path.exists() else name, weights=weights)
+
+    def producer(self, resolve: Resolve) -> Producer:
+        return DetectronDetector(self)
+
+
+class DetectronDetector(Detector):
+    def __init__(self, spec: DetectronSpec) -> None:
+        _require_detectron2()
+        self.spec, self.origin, self.selection, self.takes_boxes = spec, spec.name, spec.selection, spec.given_boxes
+        # With its bases merged in, so that workers need none of its files.
+        self.config = config = _read_config(name := spec.name.removeprefix(PREFIX))
+        if spec.size:
+            config.INPUT.MIN_SIZE_TEST, config.INPUT.MAX_SIZE_TEST = spec.size
+        self.weights = _weights(name, spec.weights)
+        self.labels, head = _labels(config, self.weights.path.parent / OBJECTS_FILE), config.MODEL.ROI_BOX_HEAD
+        if config.MODEL.ROI_HEADS.NAME == "Res5ROIHeads":
+            self.channels = config.MODEL.RESNETS.RES2_OUT_CHANNELS * 8
+        else:
+            self.channels = head.FC_DIM if head.NUM_FC else head.CONV_DIM
+
+    def identity(self) -> dict[str, Any]:
+        """Its sentences are part of released version ids, so they can never be reworded."""
         inputs = self.config.INPUT
         return {
             "model": f"detectron2 {self.config.MODEL.BACKBONE.NAME}, {self.config.MODEL.ROI_HEADS.NAME}",
@@ -43,34 +66,11 @@ class DetectronRecipe(DetectorRecipe):
     def precision(self, runtime: "Runtime") -> str:
         return "float32"
 
-    def load(self, runtime: "Runtime") -> Detector:
+    def build(self, runtime: "Runtime") -> Detect:
         _require_detectron2()
-        from featshard.extract.detectors.detectron.network import DetectronDetector
+        from featshard.extract.detectors.detectron.network import DetectronNetwork
 
-        return DetectronDetector(self, runtime)
-
-
-def detectron_recipe(config_name: str, settings: ModelSettings) -> DetectronRecipe:
-    """`config_name` is a YAML file, or a model zoo name such as COCO-Detection/faster_rcnn_R_50_C4_1x.yaml."""
-    _require_detectron2()
-    config = _read_config(config_name)
-    if settings.detector_size:
-        config.INPUT.MIN_SIZE_TEST, config.INPUT.MAX_SIZE_TEST = settings.detector_size
-    weights = _weights(config_name, settings.detector_weights)
-    model = config.MODEL
-    if model.ROI_HEADS.NAME == "Res5ROIHeads":
-        channels = model.RESNETS.RES2_OUT_CHANNELS * 8
-    else:
-        channels = model.ROI_BOX_HEAD.FC_DIM if model.ROI_BOX_HEAD.NUM_FC else model.ROI_BOX_HEAD.CONV_DIM
-    return DetectronRecipe(
-        origin=f"detectron2:{config_name}",
-        channels=channels,
-        labels=_labels(config, weights.path.parent / OBJECTS_FILE),
-        takes_boxes=settings.given_boxes,
-        config=config,
-        weights=weights,
-        selection=settings.selection or "nms",
-    )
+        return DetectronNetwork(self, runtime)
 
 
 def _require_detectron2() -> None:
@@ -99,11 +99,11 @@ def _read_config(name: str) -> Any:
     return config
 
 
-def _weights(config_name: str, local: Path | None) -> ModelFile:
+def _weights(config_name: str, local: str | None) -> ModelFile:
     """Never the configuration's MODEL.WEIGHTS, which names the weights that training began from."""
     if local is not None:
-        if local.is_file():
-            return ModelFile.at(local)
+        if Path(local).is_file():
+            return ModelFile.at(Path(local))
         return ModelSource(config_name, local, OPTION).file("model_final.pth", "model_final.pkl")
     if Path(config_name).exists():
         raise WeightsError(f"Give the weights that were trained with {config_name}: {OPTION} FILE.")

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 from transformers import DetrForObjectDetection
-from transformers.utils import logging
 
 from featshard.compute.runtime import Runtime
+from featshard.extract.backbones.network import normalised
 from featshard.extract.backbones.resnet_network import FastResNet, has_resnet_layout
-from featshard.extract.checkpoints import report_misfit
-from featshard.extract.detectors.detection import Photo
+from featshard.extract.checkpoints import load_pretrained
 from featshard.extract.detectors.detr.selection import covering_tiles, distinct_detections
-from featshard.extract.detectors.detr.spec import DetrRecipe
+from featshard.extract.detectors.detr.spec import DetrDetector
 from featshard.extract.detectors.regions import Regions
 from featshard.extract.grid_pooling import pool_boxes
 from featshard.extract.kernels.fused import FastLinear
+from featshard.extract.producer import Photo
 from featshard.extract.weights import WeightsError
 
 
@@ -29,12 +29,12 @@ class DetrInput(NamedTuple):
 
 
 class Detr:
-    def __init__(self, recipe: DetrRecipe, runtime: Runtime) -> None:
+    def __init__(self, recipe: DetrDetector, runtime: Runtime) -> None:
         self._recipe, self._runtime = recipe, runtime
         self._model = _load(recipe)
         self._is_class = torch.tensor([name != "N/A" for name in recipe.labels[:-1]])  # COCO's ids have gaps
         core = self._model.model
-        self._backbone = FastResNet(core.backbone.model, recipe.mean, recipe.std, runtime)
+        self._backbone = FastResNet(core.backbone.model, runtime)
         self._project = FastLinear(core.input_projection.weight.flatten(1), core.input_projection.bias, runtime)
         del core.backbone, core.input_projection
         # The two heads stay in float32: rounding there moves boxes and scores directly.
@@ -44,10 +44,11 @@ class Detr:
         self._model.to(runtime.device)
 
     def prepare(self, photo: Photo) -> DetrInput:
-        return DetrInput(photo.square(), photo.image.size)
+        return DetrInput(self._recipe.preprocessing(photo), photo.image.size)
 
     def __call__(self, inputs: Sequence[DetrInput]) -> list[Regions]:
-        grids = self._backbone(self._runtime.upload([each.pixels for each in inputs]))
+        pixels = self._runtime.upload([each.pixels for each in inputs])
+        grids = self._backbone(normalised(pixels, self._recipe.preprocessing))
         probabilities, boxes = self.guess(grids)
         # Selection is many tiny steps, which a GPU is slow at.
         per_image = zip(inputs, grids, probabilities.cpu(), boxes.cpu(), strict=True)
@@ -88,26 +89,10 @@ class Detr:
         )
 
 
-def _load(recipe: DetrRecipe) -> Any:
-    path = recipe.weights.here()
+def _load(recipe: DetrDetector) -> Any:
     recipe.config.here()
-    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()  # what it would report is checked below
-    logging.disable_progress_bar()
-    try:
-        loaded: Any = DetrForObjectDetection.from_pretrained(
-            path.parent, dtype=torch.float32, local_files_only=True, output_loading_info=True
-        )
-    except Exception as error:  # safetensors, torch and transformers each have their own
-        raise WeightsError(f"{path} cannot be loaded as DETR: {str(error).splitlines()[0]}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bar:
-            logging.enable_progress_bar()
-    model, loading = loaded
-    # transformers fills in missing weights at random.
-    report_misfit(path, "DETR", {"missing": sorted(loading["missing_keys"])})
+    model, _ = load_pretrained(DetrForObjectDetection, recipe.weights.here().parent)
     encoder = model.model.backbone
     if not has_resnet_layout(encoder.model) or encoder.intermediate_channel_sizes[-1] != recipe.channels:
         raise WeightsError(f"{recipe.origin}: only a DETR on a timm ResNet-50, -101 or -152 can be used.")
-    return model.eval()
+    return model

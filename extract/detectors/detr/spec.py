@@ -1,13 +1,17 @@
 """Identifies a DETR model and how its guesses become regions, without loading it."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from featshard.extract.backbones.resnet import SQUARE_RESIZE
-from featshard.extract.detectors.detection import Detector, DetectorRecipe
+from msgspec.structs import replace
+
+from featshard.extract.backbones.preprocessing import Preprocessing
+from featshard.extract.backbones.resnet import SQUARE_RESIZE, SQUARE_SIDE
+from featshard.extract.detectors.detector import OPTION, Detect, Detector, DetectorSpec
 from featshard.extract.images import DECODING
-from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelFile, ModelSource, WeightsError
+from featshard.extract.producer import Producer, Resolve
+from featshard.extract.settings import DETR
+from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelSource, WeightsError
 from featshard.store.layout.versions import UNLABELLED
 
 if TYPE_CHECKING:
@@ -28,50 +32,50 @@ class DetrSelection:
     finest_tiling: int = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class DetrRecipe(DetectorRecipe):
-    weights: ModelFile
-    config: ModelFile
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    selection: DetrSelection
+class DetrSpec(DetectorSpec, frozen=True, kw_only=True, tag="detr"):
+    lends_boxes: ClassVar[bool] = True
 
-    def settings(self) -> dict[str, Any]:
+    @classmethod
+    def claim(cls, name: str, weights: str | None) -> Self | None:
+        return cls(name=DETR if name == "detr" else name, weights=weights) if name == "detr" or "/" in name else None
+
+    def producer(self, resolve: Resolve) -> Producer:
+        return DetrDetector(self)
+
+
+class DetrDetector(Detector):
+    channels, selection = RESNET_CHANNELS, DetrSelection()
+
+    def __init__(self, spec: DetrSpec) -> None:
+        source = ModelSource(spec.name, spec.weights, OPTION, spec.revision)
+        self.origin, self.config = str(source), source.file("config.json")
+        config = self.config.json()
+        if config.get("model_type") != "detr" or "id2label" not in config:
+            raise WeightsError(f"{source} is not a DETR detector: see model_type and id2label in {self.config.path}.")
+        processor: dict[str, Any] = dict(PROCESSOR_DEFAULTS)
+        if source.folder is None or (source.folder / "preprocessor_config.json").exists():
+            processor |= source.file("preprocessor_config.json").json()
+        size = SQUARE_SIDE, SQUARE_SIDE
+        self.preprocessing = Preprocessing(size=size, mean=processor["image_mean"], std=processor["image_std"])
+        self.labels = [*(name for _, name in sorted(config["id2label"].items(), key=lambda x: int(x[0]))), UNLABELLED]
+        self.weights = source.file(*WEIGHTS_FILE_NAMES)
+        self.spec = replace(spec, revision=source.revision)
+
+    def identity(self) -> dict[str, Any]:
+        """Its sentences are part of released version ids, so they can never be reworded."""
         return {
             "model": "detr",
             "sha256": self.weights.sha256,
             "config_sha256": self.config.sha256,
             "decoding": DECODING,
             "resize": SQUARE_RESIZE,
-            "mean": self.mean,
-            "std": self.std,
+            "mean": self.preprocessing.mean,
+            "std": self.preprocessing.std,
             "selection": asdict(self.selection),
             "features": "area-weighted mean over the last stage of DETR's own backbone",
         }
 
-    def load(self, runtime: "Runtime") -> Detector:
+    def build(self, runtime: "Runtime") -> Detect:
         from featshard.extract.detectors.detr.network import Detr
 
         return Detr(self, runtime)
-
-
-def detr_recipe(repository: str, folder: Path | None) -> DetrRecipe:
-    source = ModelSource(repository, folder, "--detector-weights")
-    config_file = source.file("config.json")
-    config = config_file.json()
-    if config.get("model_type") != "detr" or "id2label" not in config:
-        raise WeightsError(f"{source} is not a DETR detector: see model_type and id2label in {config_file.path}.")
-    processor: dict[str, Any] = dict(PROCESSOR_DEFAULTS)
-    if folder is None or (folder / "preprocessor_config.json").exists():
-        processor |= source.file("preprocessor_config.json").json()
-    labels = [name for _, name in sorted(config["id2label"].items(), key=lambda pair: int(pair[0]))]
-    return DetrRecipe(
-        origin=str(source),
-        channels=RESNET_CHANNELS,
-        labels=[*labels, UNLABELLED],
-        weights=source.file(*WEIGHTS_FILE_NAMES),
-        config=config_file,
-        mean=tuple(processor["image_mean"]),
-        std=tuple(processor["image_std"]),
-        selection=DetrSelection(),
-    )

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from featshard.compute.runtime import Runtime
 from featshard.extract.checkpoints import check_fit, read_tensors
-from featshard.extract.detectors.detection import Photo
 from featshard.extract.detectors.frcnn import layout
 from featshard.extract.detectors.frcnn.head import BoxHead, Predictor, Quarters
 from featshard.extract.detectors.frcnn.preprocessing import network_input
 from featshard.extract.detectors.frcnn.screening import screen
-from featshard.extract.detectors.frcnn.spec import FrcnnRecipe
+from featshard.extract.detectors.frcnn.spec import FrcnnDetector
 from featshard.extract.detectors.frcnn.trunk import Proposer, Trunk
 from featshard.extract.detectors.regions import Regions
 from featshard.extract.detectors.selection import Candidates, choose
 from featshard.extract.detectors.two_stage import TwoStageInput, to_regions
+from featshard.extract.producer import Photo
 
 
 class FasterRcnn:
-    def __init__(self, recipe: FrcnnRecipe, runtime: Runtime) -> None:
+    def __init__(self, recipe: FrcnnDetector, runtime: Runtime) -> None:
         path = recipe.weights.here()
         tensors = read_tensors(path)
         check_fit(path, "the bottom-up Faster R-CNN", tensors, layout.expected_shapes())

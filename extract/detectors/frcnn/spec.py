@@ -1,22 +1,18 @@
 """Identifies the detector's weights, labels and settings, without loading it."""
 
-import hashlib
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from urllib.request import urlopen
+from typing import TYPE_CHECKING, Any, Self
 
-from featshard.extract.detectors.detection import Detector, DetectorRecipe
+from featshard.extract.detectors.detector import OPTION, Detect, Detector, TwoStageSpec
 from featshard.extract.detectors.label_lists import OBJECTS_FILE, read_labels
+from featshard.extract.download import Download
 from featshard.extract.images import DECODING
-from featshard.extract.settings import PRESETS, ModelSettings, Selection
-from featshard.extract.weights import ModelFile, ModelSource, file_sha256
-from featshard.store.files import write_atomically
+from featshard.extract.producer import Producer, Resolve
+from featshard.extract.weights import ModelFile, ModelSource, WeightsError
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
 
-REPOSITORY = PRESETS["paper"].detector
+PUBLISHED_NAME = "unc-nlp/frcnn-vg-finetuned"
 OBJECTS = 1600
 ATTRIBUTES = 400
 CHANNELS = 2048
@@ -27,20 +23,43 @@ LABELS_URL = (
     "https://raw.githubusercontent.com/peteanderson80/bottom-up-attention/"
     "514e561b7179be38f7f93ada102cdf98a5e32c72/data/genome/1600-400-20"
 )
-LABELS_SHA256 = {
-    OBJECTS_FILE: "d985096938db111f585a311ff0a2ee9092fbc325c3a619ac9622e57e5389722f",
-    ATTRIBUTES_FILE: "19981b5a288f284c576545a21de78634f1a78c26b6949f7acf12b924739fdc66",
+WEIGHTS_FILE = "pytorch_model.bin"
+DOWNLOADS = {
+    WEIGHTS_FILE: Download(
+        f"https://s3.amazonaws.com/models.huggingface.co/bert/{PUBLISHED_NAME}/{WEIGHTS_FILE}",
+        "d3bf8ad74828a244a95d85e17a842cc0ac75419a53e4e81ee68386f192bb24c5",
+    ),
+    OBJECTS_FILE: Download(
+        f"{LABELS_URL}/{OBJECTS_FILE}", "d985096938db111f585a311ff0a2ee9092fbc325c3a619ac9622e57e5389722f"
+    ),
+    ATTRIBUTES_FILE: Download(
+        f"{LABELS_URL}/{ATTRIBUTES_FILE}", "19981b5a288f284c576545a21de78634f1a78c26b6949f7acf12b924739fdc66"
+    ),
 }
-DOWNLOAD_SECONDS = 15
 
 
-@dataclass(frozen=True, kw_only=True)
-class FrcnnRecipe(DetectorRecipe):
-    weights: ModelFile
-    size: tuple[int, int]
-    selection: Selection
+class FrcnnSpec(TwoStageSpec, frozen=True, kw_only=True, tag="frcnn"):
+    @classmethod
+    def claim(cls, name: str, weights: str | None) -> Self | None:
+        return cls(name="frcnn", weights=weights) if name in ("frcnn", PUBLISHED_NAME) else None
 
-    def settings(self) -> dict[str, Any]:
+    def producer(self, resolve: Resolve) -> Producer:
+        return FrcnnDetector(self)
+
+
+class FrcnnDetector(Detector):
+    channels = CHANNELS
+
+    def __init__(self, spec: FrcnnSpec) -> None:
+        source = ModelSource(PUBLISHED_NAME, spec.weights, OPTION)
+        self.spec, self.origin = spec, str(source)
+        self.size, self.selection, self.takes_boxes = spec.size or TRAINED_SIZE, spec.selection, spec.given_boxes
+        self.weights = source.file(WEIGHTS_FILE, "model.safetensors") if spec.weights else _file(source, WEIGHTS_FILE)
+        self.labels = read_labels(_file(source, OBJECTS_FILE).path, OBJECTS)
+        self.attributes = read_labels(_file(source, ATTRIBUTES_FILE).path, ATTRIBUTES)
+
+    def identity(self) -> dict[str, Any]:
+        """Its sentences are part of released version ids, so they can never be reworded."""
         return {
             "model": "faster-rcnn R101-C4, bottom-up attention",
             "sha256": self.weights.sha256,
@@ -57,46 +76,17 @@ class FrcnnRecipe(DetectorRecipe):
         """Screened regions must not pass for those that --precision float32 gives."""
         return "screened float32" if self.screens(runtime) and runtime.precision == "float32" else runtime.precision
 
-    def load(self, runtime: "Runtime") -> Detector:
+    def build(self, runtime: "Runtime") -> Detect:
         from featshard.extract.detectors.frcnn.network import FasterRcnn
 
         return FasterRcnn(self, runtime)
 
 
-def frcnn_recipe(settings: ModelSettings) -> FrcnnRecipe:
-    source = ModelSource(REPOSITORY, settings.detector_weights, "--detector-weights")
-    return FrcnnRecipe(
-        weights=source.file("pytorch_model.bin", "model.safetensors"),
-        origin=str(source),
-        channels=CHANNELS,
-        labels=read_labels(_label_file(source, OBJECTS_FILE), OBJECTS),
-        attributes=read_labels(_label_file(source, ATTRIBUTES_FILE), ATTRIBUTES),
-        takes_boxes=settings.given_boxes,
-        size=settings.detector_size or TRAINED_SIZE,
-        selection=settings.selection or "nms",
-    )
-
-
-def _label_file(source: ModelSource, name: str) -> Path:
-    """From the user's folder if it is there. The Hub's repository has no labels, so otherwise from the
-    authors' own, through the Hub's cache of such extras."""
+def _file(source: ModelSource, name: str) -> ModelFile:
+    """From the user's folder if it is there, or else from its authors."""
     if source.folder and (source.folder / name).exists():
-        return source.folder / name
-    from huggingface_hub import cached_assets_path, is_offline_mode
-
-    path = cached_assets_path("featshard", "visual-genome") / name
-    if path.exists() and file_sha256(path) == LABELS_SHA256[name]:
-        return path
-    url = f"{LABELS_URL}/{name}"
+        return source.file(name)
     try:
-        if is_offline_mode():
-            raise OSError("HF_HUB_OFFLINE is set")
-        with urlopen(url, timeout=DOWNLOAD_SECONDS) as response:
-            content = response.read()
-        if hashlib.sha256(content).hexdigest() != LABELS_SHA256[name]:
-            raise OSError("its SHA-256 is not the expected one")
-    except OSError as error:
-        absent = f"{source.folder} has no {name}. " if source.folder else ""
-        raise source.unavailable(f"{absent}Cannot download {url}: {error}") from error
-    write_atomically(path, content)
-    return path
+        return DOWNLOADS[name].file()
+    except WeightsError as error:
+        raise source.unavailable(f"{source.folder} has no {name}. {error}" if source.folder else error) from error

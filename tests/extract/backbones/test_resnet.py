@@ -7,9 +7,9 @@ from torchvision.transforms import functional
 
 from featshard.compute import runtime
 from featshard.compute.runtime import Runtime
-from featshard.extract.backbones.resnet import backbone_recipe
 from featshard.extract.backbones.resnet_network import FastResNet
-from featshard.extract.backbones.timm_loading import load_backbone
+from featshard.extract.recipe import make_recipe
+from featshard.extract.settings import ModelSettings
 from featshard.extract.weights import WeightsError
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
@@ -17,6 +17,10 @@ from tests.support.photos import cosines
 from tests.support.seeded import seeded_timm
 
 FLOAT32 = Runtime.choose("cpu", "float32")
+
+
+def backbone(name, weights=None):
+    return make_recipe(ModelSettings(features=("grid",), backbone=name, backbone_weights=weights)).producers["grid"]
 
 
 @torch.inference_mode()
@@ -28,7 +32,14 @@ def timms_grid(model, path):
 
 def test_resnet152_equals_timm_through_the_store(seeded_resnet152, photos, tmp_path):
     photo = photos / "coffee.png"
-    extract(photo, tmp_path, features=["grid", "global"], backbone_weights=seeded_resnet152, precision="float32")
+    extract(
+        photo,
+        tmp_path,
+        preset="paper",
+        features=["grid", "global"],
+        backbone_weights=seeded_resnet152,
+        precision="float32",
+    )
     expected = timms_grid(timm.create_model("resnet152.tv_in1k", checkpoint_path=seeded_resnet152).eval(), photo)
     store = FeatureStore.open(tmp_path)
     assert (expected > 0.1).mean() > 0.1
@@ -52,31 +63,30 @@ def test_every_kind_of_resnet_equals_timm(name, with_onednn, monkeypatch):
     if not with_onednn:
         monkeypatch.setattr(runtime, "_cpu_has_onednn", lambda: False)
     model = seeded_timm(name)
-    pixels = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8)
-    expected = model.forward_features((pixels.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25).permute(0, 2, 3, 1)
-    found = FastResNet(model, [0.5] * 3, [0.25] * 3, FLOAT32)(pixels)
+    pixels = torch.randn(2, 3, 64, 64)
+    expected = model.forward_features(pixels).permute(0, 2, 3, 1)
+    found = FastResNet(model, FLOAT32)(pixels)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_the_same_weights_by_name_file_or_folder_are_one_recipe():
-    by_name = backbone_recipe("timm/resnet18.a1_in1k", None)
-    by_file = backbone_recipe("resnet18.a1_in1k", by_name.weights.path)
-    by_folder = backbone_recipe("resnet152.tv_in1k", by_name.weights.path.parent)
-    assert (
-        by_name.settings() == by_file.settings() == by_folder.settings() == backbone_recipe("resnet18", None).settings()
-    )
+    by_name = backbone("timm/resnet18.a1_in1k", None)
+    by_file = backbone("resnet18.a1_in1k", by_name.weights.path)
+    by_folder = backbone("resnet152.tv_in1k", by_name.weights.path.parent)
+    same = by_name, by_file, by_folder, backbone("resnet18"), backbone(str(by_name.weights.path.parent))
+    assert len({each.version("grid").id for each in same}) == 1
 
 
 def test_the_weights_own_normalisation_is_used(tmp_path):
     (tmp_path / "weights.pth").touch()
-    assert backbone_recipe("resnetv2_50x1_bit.goog_in21k_ft_in1k", tmp_path / "weights.pth").mean == (0.5, 0.5, 0.5)
+    assert backbone("resnetv2_50x1_bit.goog_in21k_ft_in1k", tmp_path / "weights.pth").preprocessing.mean == [0.5] * 3
 
 
 def test_a_fine_tuned_training_checkpoint_loads(tmp_path):
     model = timm.create_model("resnet18", num_classes=3)
     torch.save({"epoch": 3, "state_dict": torch.nn.DataParallel(model).state_dict()}, tmp_path / "best.pth")
-    backbone = load_backbone(backbone_recipe("resnet18", tmp_path / "best.pth"), FLOAT32)
-    assert backbone(torch.zeros(1, 64, 64, 3)).shape == (1, 2, 2, 512)
+    grids, _ = backbone("resnet18", tmp_path / "best.pth").build(FLOAT32)(torch.zeros(1, 3, 448, 448))
+    assert grids.shape == (1, 14, 14, 512)
 
 
 @pytest.mark.parametrize(
@@ -90,4 +100,4 @@ def test_a_fine_tuned_training_checkpoint_loads(tmp_path):
 def test_unfit_weights_are_refused(tmp_path, content, message):
     torch.save(content(), tmp_path / "weights.pth")
     with pytest.raises(WeightsError, match=message):
-        load_backbone(backbone_recipe("resnet18", tmp_path / "weights.pth"), FLOAT32)
+        backbone("resnet18", tmp_path / "weights.pth").build(FLOAT32)

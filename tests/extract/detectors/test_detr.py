@@ -12,7 +12,7 @@ from transformers import DetrForObjectDetection
 from benchmarks.recall import recall
 from featshard.compute.runtime import Runtime
 from featshard.extract.detectors.detr.selection import covering_tiles, distinct_detections
-from featshard.extract.detectors.detr.spec import DetrSelection, detr_recipe
+from featshard.extract.detectors.detr.spec import DetrDetector, DetrSelection, DetrSpec
 from featshard.extract.detectors.regions import Regions
 from featshard.extract.grid_pooling import pool_boxes
 from featshard.extract.weights import WeightsError
@@ -98,10 +98,10 @@ def test_concepts_are_a_noisy_or():
 
 
 def test_missing_weights_are_never_made_up(tmp_path):
-    recipe = detr_recipe(DETR, None)
+    recipe = DetrDetector(DetrSpec(name=DETR))
     shutil.copyfile(recipe.config.path, tmp_path / "config.json")
     tensors = safetensors.torch.load_file(recipe.weights.path)
     del tensors["class_labels_classifier.weight"]
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(WeightsError, match=r"1 missing \(class_labels_classifier"):
-        detr_recipe(DETR, tmp_path).load(Runtime.choose("cpu", "auto"))
+        DetrDetector(DetrSpec(name=DETR, weights=str(tmp_path))).load(Runtime.choose("cpu", "auto"))

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from torchvision.ops import box_iou, clip_boxes_to_image
@@ -14,9 +13,8 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 from featshard.compute.runtime import Runtime
 from featshard.extract.detectors.frcnn.pooling import pool_distinct_bins
 from featshard.extract.detectors.frcnn.preprocessing import network_input
-from featshard.extract.detectors.frcnn.spec import BGR_MEAN, REPOSITORY, frcnn_recipe
+from featshard.extract.detectors.frcnn.spec import BGR_MEAN, DOWNLOADS, WEIGHTS_FILE, FrcnnDetector, FrcnnSpec
 from featshard.extract.detectors.selection import Candidates, Frame, choose
-from featshard.extract.settings import ModelSettings
 from featshard.store import FeatureStore
 from featshard.store.upkeep.diff import compare_regions
 from tests.support.photos import featshard
@@ -31,7 +29,9 @@ def golden_and_photo(name):
 
 
 def load(weights):
-    return frcnn_recipe(ModelSettings(detector_weights=weights)).load(Runtime.choose("cpu", "float32"))
+    return FrcnnDetector(FrcnnSpec(name="frcnn", weights=weights and str(weights))).build(
+        Runtime.choose("cpu", "float32")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,17 @@ def test_stage_by_stage(detector, name):
 @pytest.mark.parametrize(("names", "size"), [(GOLDEN[:3], ["--detector-size", "800/1333"]), (GOLDEN[3:], [])])
 def test_through_the_command_and_the_store(seeded_frcnn, tmp_path, names, size):
     goldens, photos = zip(*map(golden_and_photo, names), strict=True)
-    options = ["--features", "regions", "--detector-weights", seeded_frcnn, "--precision", "float32", *size]
+    options = [
+        "--preset",
+        "paper",
+        "--features",
+        "regions",
+        "--detector-weights",
+        seeded_frcnn,
+        "--precision",
+        "float32",
+        *size,
+    ]
     featshard("extract", *photos, "-o", tmp_path, *options)
     for golden, photo in zip(goldens, photos, strict=True):
         regions = FeatureStore.open(tmp_path).get(photo.name, "regions")
@@ -103,7 +113,16 @@ def test_through_the_command_and_the_store(seeded_frcnn, tmp_path, names, size):
 
 def test_the_default_precision_is_within_tolerance(seeded_frcnn, tmp_path):
     goldens, photos = zip(*map(golden_and_photo, GOLDEN[:3]), strict=True)
-    options = ["--features", "regions", "--detector-weights", seeded_frcnn, "--detector-size", "800/1333"]
+    options = [
+        "--preset",
+        "paper",
+        "--features",
+        "regions",
+        "--detector-weights",
+        seeded_frcnn,
+        "--detector-size",
+        "800/1333",
+    ]
     featshard("extract", *photos, "-o", tmp_path, *options)
     for golden, photo in zip(goldens, photos, strict=True):
         measures = compare_regions(FeatureStore.open(tmp_path).get(photo.name, "regions"), golden)
@@ -112,8 +131,8 @@ def test_the_default_precision_is_within_tolerance(seeded_frcnn, tmp_path):
 
 
 @pytest.mark.skipif(
-    not isinstance(try_to_load_from_cache(REPOSITORY, "pytorch_model.bin"), str),
-    reason=f"needs the published weights: hf download {REPOSITORY}",
+    not DOWNLOADS[WEIGHTS_FILE].path.exists(),
+    reason="needs the published weights, which `featshard extract --preset paper` downloads",
 )
 @torch.inference_mode()
 def test_the_published_weights_reproduce_their_authors_notebook():

@@ -1,7 +1,4 @@
-import functools
-import http.server
 import shutil
-import threading
 
 import numpy as np
 import pytest
@@ -11,11 +8,10 @@ from hypothesis import strategies as st
 from torchvision.ops import nms, roi_pool
 
 from featshard.compute.runtime import Runtime
-from featshard.extract.detectors.frcnn import spec as recipe
 from featshard.extract.detectors.frcnn.pooling import pool_distinct_bins
 from featshard.extract.detectors.frcnn.screening import screen
+from featshard.extract.detectors.frcnn.spec import FrcnnDetector, FrcnnSpec
 from featshard.extract.detectors.selection import Candidates, Frame, choose
-from featshard.extract.settings import ModelSettings
 from featshard.extract.weights import WeightsError
 
 FRAME = Frame((1000, 1000), (1000, 1000))
@@ -102,34 +98,6 @@ def test_screening_keeps_the_selection(selection, count, noise, most_work):
     )
 
 
-@pytest.fixture
-def label_server(seeded_frcnn, tmp_path, monkeypatch):
-    served = tmp_path / "served"
-    shutil.copytree(seeded_frcnn, served, ignore=shutil.ignore_patterns("*.bin"))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        monkeypatch.setattr(recipe, "LABELS_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: tmp_path)
-        yield served
-        server.shutdown()
-
-
-def test_labels_are_downloaded_checked_and_cached(label_server, tmp_path):
-    (tmp_path / "weights").mkdir()
-    (tmp_path / "weights" / "pytorch_model.bin").touch()
-    settings = ModelSettings(detector_weights=tmp_path / "weights")
-    genuine = (label_server / "attributes_vocab.txt").read_bytes()
-    (label_server / "attributes_vocab.txt").write_bytes(genuine.upper())
-    with pytest.raises(WeightsError, match="SHA-256"):
-        recipe.frcnn_recipe(settings)
-    (label_server / "attributes_vocab.txt").write_bytes(genuine)
-    recipe.frcnn_recipe(settings)
-    shutil.rmtree(label_server)
-    cached = recipe.frcnn_recipe(settings)
-    assert (cached.labels[42], cached.attributes[0]) == ("horse", "gray")
-
-
 def test_loading_is_strict_but_ignores_batch_counters(seeded_frcnn, tmp_path):
     shutil.copytree(seeded_frcnn, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.bin"))
     tensors = torch.load(seeded_frcnn / "pytorch_model.bin")
@@ -137,7 +105,7 @@ def test_loading_is_strict_but_ignores_batch_counters(seeded_frcnn, tmp_path):
 
     def load():
         torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-        return recipe.frcnn_recipe(ModelSettings(detector_weights=tmp_path)).load(Runtime.choose("cpu", "auto"))
+        return FrcnnDetector(FrcnnSpec(name="frcnn", weights=str(tmp_path))).load(Runtime.choose("cpu", "auto"))
 
     load()
     tensors["proposal_generator.rpn_head.objectness_logits.bias"] = torch.zeros(24)

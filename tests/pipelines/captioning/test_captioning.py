@@ -92,7 +92,7 @@ def test_what_a_run_cannot_caption(home, tmp_path):
         caption(home / "cfg", write_store(tmp_path / "other", [1], model="other"))
     with pytest.raises(FeatshardError, match="9 images of the run's test split are not here"):
         caption(home / "cfg", write_store(tmp_path / "few", [1]), split="test")
-    with pytest.raises(FeatshardError, match="imported, so it cannot make them"):
+    with pytest.raises(FeatshardError, match="made by another program"):
         caption(home / "cfg", write_images(tmp_path / "photos", 1))
     with pytest.raises(FeatshardError, match="not a run"):
         caption(home / "store", home / "store")

@@ -108,7 +108,7 @@ def test_extract_applies_the_detector_to_new_images(tmp_path):
     _, boxes, footer = drawing.call_args.args
     assert all(box.text.startswith("red* ") for box in boxes if box.text)
     assert "weakly supervised" in footer[-1]
-    with pytest.raises(ConflictError, match="concept detector was trained on grid of another recipe"):
+    with pytest.raises(ConflictError, match=r"grid of .* were made by another recipe"):
         extract(new, store, preset="compact", features=["concepts"])
 
 

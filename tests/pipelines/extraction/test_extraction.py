@@ -162,7 +162,7 @@ def test_the_same_id_from_another_folder_is_refused_with_ways_out(folder, store,
 
 def test_another_recipe_is_refused(folder, store):
     run(folder, store)
-    with pytest.raises(ConflictError, match=r"backbone\.model: resnet18 in the store, resnet50 now"):
+    with pytest.raises(ConflictError, match=r"resnet18\.a1_in1k in the store, timm/resnet50\.a1_in1k now"):
         run(folder, store, backbone="resnet50.a1_in1k")
 
 

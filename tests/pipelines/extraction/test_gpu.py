@@ -26,7 +26,7 @@ def against_the_cpu(folder, tmp_path, precision, **options):
 def test_backbone(seeded_resnet152, tmp_path, precision, least):
     folder = write_images(tmp_path / "photos", 40)
     report = against_the_cpu(
-        folder, tmp_path, precision, features=["grid", "global"], backbone_weights=seeded_resnet152
+        folder, tmp_path, precision, features=["grid", "global"], preset="paper", backbone_weights=seeded_resnet152
     )
     assert report["global"].compared == 40
     assert min(report[group].measures["cosine"].worst for group in report) >= least
@@ -34,7 +34,9 @@ def test_backbone(seeded_resnet152, tmp_path, precision, least):
 
 @pytest.mark.parametrize("precision", ["auto", "float32"])
 def test_faster_rcnn(seeded_frcnn, photos, tmp_path, precision):
-    measures = against_the_cpu(photos, tmp_path, precision, features=["regions"], detector_weights=seeded_frcnn)
+    measures = against_the_cpu(
+        photos, tmp_path, precision, features=["regions"], preset="paper", detector_weights=seeded_frcnn
+    )
     assert measures["regions"].measures["box_agreement"].mean >= 0.9
     assert measures["regions"].measures["cosine"].mean >= 0.99
 
@@ -45,7 +47,7 @@ def test_detr(photos, tmp_path, precision):
     model = DetrForObjectDetection(DetrConfig(num_labels=5))
     model.model.backbone.model.load_state_dict(seeded_timm("resnet50").state_dict(), strict=False)
     model.save_pretrained(tmp_path / "detr")
-    options = {"detector": "detr", "detector_weights": tmp_path / "detr", "features": ["regions"]}
+    options = {"preset": "compact", "detector_weights": tmp_path / "detr", "features": ["regions"]}
     measures = against_the_cpu(photos, tmp_path, precision, **options)["regions"].measures
     assert measures["box_agreement"].mean >= 0.9
     assert measures["cosine"].mean >= 0.99
@@ -55,7 +57,13 @@ def test_a_job_survives_a_gpu_with_little_memory(seeded_resnet152, tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((500 << 20) / torch.cuda.get_device_properties(0).total_memory)
     try:
-        options = {"features": ["global"], "backbone_weights": seeded_resnet152, "device": "cuda", "workers": 0}
+        options = {
+            "preset": "paper",
+            "features": ["global"],
+            "backbone_weights": seeded_resnet152,
+            "device": "cuda",
+            "workers": 0,
+        }
         assert extract(write_images(tmp_path / "photos", 40), tmp_path / "store", **options).extracted == 40
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

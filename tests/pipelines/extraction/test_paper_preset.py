@@ -18,7 +18,7 @@ from tests.support.photos import QUICK, cosines, featshard, write_image
 
 
 def test_all_groups_in_process_and_on_ray(seeded_frcnn, seeded_resnet152, photos, tmp_path):
-    weights = ["--detector-weights", seeded_frcnn, "--backbone-weights", seeded_resnet152]
+    weights = ["--preset", "paper", "--detector-weights", seeded_frcnn, "--backbone-weights", seeded_resnet152]
     featshard("extract", photos, "-o", tmp_path / "here", *weights)
     featshard("extract", photos, "-o", tmp_path / "ray", *weights, "--workers", 2)
     store = FeatureStore.open(tmp_path / "ray")
@@ -42,7 +42,10 @@ def test_odd_pictures_give_valid_regions(seeded_frcnn, photos, tmp_path):
     for name, image in odd.items():
         image.save(folder / f"{name}.png")
     assert (
-        extract(folder, tmp_path / "store", features=["regions", "concepts"], detector_weights=seeded_frcnn).failed == 0
+        extract(
+            folder, tmp_path / "store", features=["regions", "concepts"], preset="paper", detector_weights=seeded_frcnn
+        ).failed
+        == 0
     )
     for name, image in odd.items():
         regions = FeatureStore.open(tmp_path / "store").get(name, "regions")
@@ -57,7 +60,13 @@ def test_odd_pictures_give_valid_regions(seeded_frcnn, photos, tmp_path):
 
 def test_screened_regions_do_not_pass_for_float32(seeded_frcnn, photos, tmp_path, monkeypatch):
     monkeypatch.setattr("featshard.compute.runtime._cpu_has_bfloat16", lambda: False)
-    options = {"detector_weights": seeded_frcnn, "detector_size": (64, 96), "features": ["regions"], "device": "cpu"}
+    options = {
+        "preset": "paper",
+        "detector_weights": seeded_frcnn,
+        "detector_size": (64, 96),
+        "features": ["regions"],
+        "device": "cpu",
+    }
     extract(photos / "coffee.png", tmp_path, **options)
     assert summarise(tmp_path).groups["regions"].records_by_precision == {"cpu screened float32": 1}
     again = [extract(photos / "coffee.png", tmp_path, precision="float32", **options).extracted for _ in range(2)]
@@ -65,7 +74,12 @@ def test_screened_regions_do_not_pass_for_float32(seeded_frcnn, photos, tmp_path
 
 
 def test_given_boxes(seeded_frcnn, photos, tmp_path):
-    small = {"detector_weights": seeded_frcnn, "detector_size": (200, 333), "features": ["regions", "concepts"]}
+    small = {
+        "preset": "paper",
+        "detector_weights": seeded_frcnn,
+        "detector_size": (200, 333),
+        "features": ["regions", "concepts"],
+    }
     extract(photos / "coffee.png", tmp_path / "detected", selection="caffe-adaptive", **small)
     detected = FeatureStore.open(tmp_path / "detected").get("coffee", "regions")
     assert 10 <= len(detected["boxes"]) <= 100
@@ -87,7 +101,7 @@ def test_given_boxes(seeded_frcnn, photos, tmp_path):
     extract(folder, store, **QUICK)
     vacuum(store)
     assert FeatureStore.open(store).batch(["copy", "chelsea"], "regions")["count"].tolist() == [2, 0]
-    with pytest.raises(ConflictError, match="given boxes in the store, nms now"):
+    with pytest.raises(ConflictError, match="at the boxes given with --boxes"):
         extract(folder, store, **small)
 
 

@@ -1,0 +1,135 @@
+"""Identifies the models, words and rules that name regions, without loading them."""
+
+import hashlib
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from featshard.extract.backbones.backbone import Backbone, BackboneSpec
+from featshard.extract.backbones.siglip import Siglip, SiglipSpec
+from featshard.extract.detectors.detector import CONCEPTS_KEPT, DetectorSpec, region_fields
+from featshard.extract.lineup import Lineup
+from featshard.extract.naming.text import TextEmbedder
+from featshard.extract.naming.words import DEFAULT_LISTS, PERSON_WORDS, read_words
+from featshard.extract.producer import Network, Producer, Resolve, Spec
+from featshard.extract.settings import SIGLIP
+from featshard.store.layout.versions import UNLABELLED, VARIABLE, Field, Version, scored_ids
+
+if TYPE_CHECKING:
+    from featshard.compute.runtime import Runtime
+
+
+class Rules(msgspec.Struct, frozen=True):
+    """A store keeps its own, so these defaults can change. docs/models.md says how they were chosen."""
+
+    object_prompt: str = "a photo of a {}."
+    attribute_prompt: str = "a {} surface"
+    sharpness: float = 112.0  # of the softmax over cosines
+    no_object: float = 0.055  # the cosine of "none of these", without which a short list would always be sure
+    no_attribute: float = 0.035
+    confident_detection: float = 0.5
+    weak_detection_trust: float = 0.5  # in the text's answer, where the detector is unsure of its own
+    person_margin: float = 0.03  # a region may be a person if a probe's cosine is this near the best one's
+    person_probes: tuple[str, ...] = ("person", "face", "hand")
+    person_words: str = PERSON_WORDS
+
+
+class NamingSpec(Spec, frozen=True, kw_only=True, tag="naming"):
+    """Its inputs are the backbone that gives the features, the SigLIP that gives the names, and the detector."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("regions", "concepts")
+    objects: tuple[str, ...]
+    attributes: tuple[str, ...]
+    rules: Rules = Rules()
+
+    @classmethod
+    def is_wanted(cls, lineup: Lineup) -> bool:
+        if lineup.settings.preset or not (lineup.stored(cls) or lineup.stored(DetectorSpec)):
+            return lineup.preset.names_regions
+        return lineup.stored(cls) is not None
+
+    @classmethod
+    def around(cls, detector: DetectorSpec, lineup: Lineup) -> "NamingSpec":
+        settings, stored, backbone = lineup.settings, lineup.stored(cls), BackboneSpec.chosen(lineup)
+        encoder = backbone if isinstance(backbone, SiglipSpec) else lineup.stored(SiglipSpec) or SiglipSpec(name=SIGLIP)
+        objects, attributes = (
+            getattr(settings, kind)
+            or (getattr(stored, kind) if stored else read_words(DEFAULT_LISTS / f"{kind}.txt", kind))
+            for kind in ("objects", "attributes")
+        )
+        inputs = (backbone, encoder) if settings.given_boxes else (backbone, encoder, detector)
+        return cls(inputs=inputs, objects=objects, attributes=attributes, rules=stored.rules if stored else Rules())
+
+    def producer(self, resolve: Resolve) -> Producer:
+        return Naming(self, resolve)
+
+
+class Embeddings(NamedTuple):
+    objects: NDArray[np.float32]
+    attributes: NDArray[np.float32]
+    people: NDArray[np.float32]
+
+
+class Naming(Producer):
+    spec: NamingSpec
+    embeddings: Embeddings | None = None
+
+    def __init__(self, spec: NamingSpec, resolve: Resolve) -> None:
+        inputs = list(map(resolve, spec.inputs))
+        self.spec = replace(spec, inputs=tuple(each.spec for each in inputs))
+        backbone, encoder = (_uncropped(each, resolve) for each in inputs[:2])
+        self.needs, self.detector = (backbone, encoder, *inputs[2:]), inputs[2] if inputs[2:] else None
+        assert isinstance(encoder, Siglip)
+        self.encoder, self._embed = encoder, TextEmbedder(encoder)
+
+    def versions(self) -> list[Version]:
+        spec, grid = self.spec, self.needs[0].version("grid")
+        detected = self.detector and self.detector.version("regions")
+        recipe: dict[str, Any] = {
+            "boxes": detected.id if detected else "given",
+            "pooled_from": grid.id,
+            "named_by": self.encoder.version("grid").id,
+            "tokenizer_sha256": self._embed.tokenizer.sha256,
+            "objects": _digest(spec.objects),
+            "attributes": _digest(spec.attributes),
+            "rules": msgspec.to_builtins(spec.rules),
+        }
+        models = (detected.models if detected else {}) | grid.models | {"labels": self.encoder.origin}
+        fields = [*region_fields(grid.fields[0].shape[-1], True), Field("detection_scores", "float32", (VARIABLE,))]
+        names = {"labels": list(spec.objects), "attributes": [*spec.attributes, UNLABELLED]}
+        details, words = {"models": models, "keyed_by_boxes": not detected}, {"words": names["labels"]}
+        return [
+            self.describe("regions", recipe, fields, names=names, **details),
+            self.describe(
+                "concepts", recipe | {"kept": CONCEPTS_KEPT}, scored_ids("words", "scores"), names=words, **details
+            ),
+        ]
+
+    def before_loading(self) -> None:
+        """The embeddings then travel with the job, so workers never load the text tower."""
+        if self.embeddings is None:
+            spec, rules = self.spec, self.spec.rules
+            prompts = [rules.object_prompt.replace("{}", word) for word in (*spec.objects, *rules.person_probes)]
+            vectors = self._embed(prompts + [rules.attribute_prompt.replace("{}", word) for word in spec.attributes])
+            objects, people, attributes = np.split(vectors, [len(spec.objects), len(prompts)])
+            self.embeddings = Embeddings(objects, attributes, people)
+
+    def load(self, runtime: "Runtime") -> Network:
+        from featshard.extract.naming.network import NamingNetwork
+
+        self.before_loading()
+        assert self.embeddings
+        return NamingNetwork(self, self.embeddings, runtime)
+
+
+def _uncropped(backbone: Producer, resolve: Resolve) -> Producer:
+    """A second pass over the whole picture, if the backbone's own preprocessing leaves out its edges."""
+    assert isinstance(backbone, Backbone)
+    return resolve(replace(backbone.spec, uncropped=True)) if backbone.preprocessing.resize else backbone
+
+
+def _digest(words: tuple[str, ...]) -> str:
+    return f"{len(words)} words, {hashlib.sha256(msgspec.json.encode(words)).hexdigest()[:16]}"
