@@ -141,14 +141,14 @@ class Snapshot:
             raise DamagedStoreError("The store no longer lists this file.")
         return self.manifest.files[name]
 
-    def stream(self, name: str, piece_bytes: int = PIECE_BYTES) -> Iterator[memoryview]:
+    def stream(self, name: str) -> Iterator[memoryview]:
         """A listed file. One of the index comes in one piece; damage to a shard is raised after the last."""
         if isinstance(entry := self.file(name), Part):
             yield memoryview(read_log(self.storage, (entry,)))
             return
         checksum = xxh3_64()
-        for offset in range(0, entry.size, piece_bytes):
-            piece = np.empty(min(piece_bytes, entry.size - offset), np.uint8).data
+        for offset in range(0, entry.size, PIECE_BYTES):
+            piece = np.empty(min(PIECE_BYTES, entry.size - offset), np.uint8).data
             self.storage.read_spans([Read(name, entry.checksum, [(offset, len(piece), partial(_fill, piece))])])
             checksum.update(piece)
             yield piece

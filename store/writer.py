@@ -62,11 +62,8 @@ class StoreWriter:
     @cached_property
     def _catalog(self) -> Catalog:
         """As it was before this writer added any image."""
-        is_unchanged = (self.manifest.ids, self.manifest.images) == (
-            self.at_opening.manifest.ids,
-            self.at_opening.manifest.images,
-        )
-        return (self.at_opening if is_unchanged else self.snapshot()).catalog
+        then, now = self.at_opening.manifest, self.manifest
+        return (self.at_opening if (then.ids, then.images) == (now.ids, now.images) else self.snapshot()).catalog
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.storage, self.manifest)

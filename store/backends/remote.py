@@ -1,10 +1,10 @@
 """What places across a network share: they fetch spans, and a cache may keep them."""
 
+import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from featshard.store.backends.cache import Cache
 from featshard.store.backends.storage import Read, ReadInto, Storage
@@ -39,13 +39,4 @@ class RemoteStorage(Storage):
 
 
 def _give(piece: Piece, data: bytes | memoryview) -> bool:
-    return len(data) == piece.size and piece.take(partial(_scatter, memoryview(data)))
-
-
-def _scatter(source: memoryview, buffers: list[Any]) -> int:
-    start = 0
-    for buffer in buffers:
-        part = source[start : start + len(buffer)]
-        buffer[: len(part)] = part
-        start += len(part)
-    return start
+    return len(data) == piece.size and piece.take(lambda buffers: sum(map(io.BytesIO(data).readinto, buffers)))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.layout.records import Arrays
-from featshard.store.layout.versions import recipe_differences
+from featshard.store.layout.versions import Version, recipe_differences
 from featshard.store.reader import FeatureStore
 from featshard.store.similarity import MATCHING_IOU, box_iou, cosines
 
@@ -43,16 +43,14 @@ def diff(
     report = {}
     for group, (pairs, only_in_first, only_in_second) in pairings.items():
         sums: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
-        compare = _comparison(first, second, group) if pairs else None
+        versions = [store.version(group) for store in (first, second) if group in store.groups()]
+        compare = _comparison(versions[0], versions[-1])
         for ours, theirs in pairs:
-            assert compare
             for name, values in compare(first.get(ours, group), second.get(theirs, group)).items():
                 if len(values):
                     sums[name].append((float(values.sum(dtype=np.float64)), len(values), ours))
-            done += 1
-            on_progress(done, total)
-        in_both = group in first.groups() and group in second.groups()
-        recipes = recipe_differences(first.version(group).recipe, second.version(group).recipe) if in_both else []
+            on_progress(done := done + 1, total)
+        recipes = recipe_differences(versions[0].recipe, versions[-1].recipe)
         measures = {name: _measure(of_images) for name, of_images in sums.items()}
         report[group] = GroupDiff(len(pairs), only_in_first, only_in_second, recipes, measures)
     return report
@@ -86,15 +84,13 @@ def _pair(first: FeatureStore, second: FeatureStore, group: str) -> tuple[list[t
     return pairs, unpaired, [image for twins in by_content.values() for image in twins]
 
 
-def _comparison(first: FeatureStore, second: FeatureStore, group: str) -> Callable[[Arrays, Arrays], Measures]:
+def _comparison(first: Version, second: Version) -> Callable[[Arrays, Arrays], Measures]:
     """By the group's kind, if it has that kind's fields: a user's own group can have any."""
-    versions = first.version(group), second.version(group)
-    kind, fields = versions[0].kind, {field.name for field in versions[0].fields if versions[1].has_field(field.name)}
-    if kind == "regions" and fields >= {"boxes", "features"}:
+    fields = {field.name for field in first.fields if second.has_field(field.name)}
+    if first.kind == "regions" and fields >= {"boxes", "features"}:
         return compare_regions
-    if kind == "concepts" and fields >= {"words", "scores"} and all("words" in each.names for each in versions):
-        our_names, their_names = (each.names["words"] for each in versions)
-        return lambda ours, theirs: _compare_concepts(_named(ours, our_names), _named(theirs, their_names))
+    if first.kind == "concepts" and "scores" in fields and "words" in first.names.keys() & second.names.keys():
+        return lambda ours, theirs: _compare_concepts(_named(ours, first), _named(theirs, second))
     return _compare_fields
 
 
@@ -110,8 +106,8 @@ def _compare_fields(ours: Arrays, theirs: Arrays) -> Measures:
     return measures
 
 
-def _named(concepts: Arrays, names: list[str]) -> dict[str, float]:
-    return {names[word]: score for word, score in zip(concepts["words"], concepts["scores"], strict=True)}
+def _named(concepts: Arrays, version: Version) -> dict[str, float]:
+    return dict(zip((version.names["words"][each] for each in concepts["words"]), concepts["scores"], strict=True))
 
 
 def _compare_concepts(ours: dict[str, float], theirs: dict[str, float]) -> Measures:

@@ -11,8 +11,6 @@ from featshard.store.layout.manifest import Shard
 from featshard.store.snapshot import Snapshot, on_latest
 from featshard.store.writer import StoreWriter, open_writer
 
-PIECE_BYTES = 16 << 20
-
 
 @dataclass
 class MirrorReport:
@@ -59,5 +57,5 @@ def mirror(
 
 def _fetch(writer: StoreWriter, origin: Snapshot, name: str) -> None:
     with (draft := writer.scratch / "download").open("wb") as file:
-        file.writelines(origin.stream(name, PIECE_BYTES))
+        file.writelines(origin.stream(name))
     writer.changes.put(name, draft)
