@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from featshard.pipelines.viewing.findings import LEAST_SCORE
 from featshard.store import FeatureStore
 from featshard.store.layout.versions import UNLABELLED, Version
 from featshard.store.per_shard import Index, PerShard
 from featshard.store.snapshot import Snapshot, folded
 
 Kind = Literal["name", "object", "attribute", "concept"]
-LEAST_SCORE = 0.1
 MOST_TERMS = 8
 
 

@@ -5,8 +5,6 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from featshard.store.errors import MISSING as MISSING
-
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")

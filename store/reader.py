@@ -98,9 +98,8 @@ class FeatureStore:
         return self._opened
 
     def groups(self, kind: str | None = None) -> list[str]:
-        """All of them, or those of one kind, such as "grid": first that of the set without a name."""
-        groups = list(self._opened.manifest.current)
-        return sorted((each for each in groups if self.version(each).kind == kind), key=kind.__ne__) if kind else groups
+        """All of them, or those of one kind, such as "grid", in every set."""
+        return [group for group in self._opened.manifest.current if kind in (None, self.version(group).kind)]
 
     def version(self, group: str) -> Version:
         """A group's recipe, fields and names. Its `id` goes on naming it after a newer version is made."""

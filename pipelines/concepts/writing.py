@@ -6,7 +6,7 @@ import numpy as np
 
 from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout import records
@@ -24,10 +24,10 @@ def borrow_concepts(
 ) -> int:
     """Give `store` the concept detector of `lender`, whose features must have the same recipe.
     Returns the number of images that now have its concepts."""
-    recipe = ConceptRecipe.of_store(Snapshot(user_path(lender)), group_name(feature_set, "concepts"))
+    recipe = ConceptRecipe.of_store(Snapshot(lender), group_name(feature_set, "concepts"))
     if recipe is None:
         raise FeatshardError(f"{lender} has no trained concept detector. `featshard train-concepts` makes one.")
-    with open_writer(user_path(store)) as writer:
+    with open_writer(store) as writer:
         for version in recipe.description.inputs.values():
             writer.manifest.version_id(version.group)  # says so if the group is missing
             writer.declare(version)  # and names the difference if its recipe is another
@@ -39,7 +39,7 @@ def write_concepts(writer: StoreWriter, recipe: ConceptRecipe, reporter: Reporte
     snapshot, version, inputs = writer.snapshot(), recipe.version(), recipe.description.inputs
     eligible = snapshot.has_records(inputs.values())
     if not eligible.any():
-        raise FeatshardError(f"No image of {writer.root} has {' and '.join(inputs)}.")
+        raise FeatshardError(f"No image of {writer.location} has {' and '.join(inputs)}.")
     writer.declare(version, beside_others=True, attachments={ATTACHMENT: recipe.file.here().read_bytes()})
     write_concepts_of(writer, recipe, np.flatnonzero(eligible & ~snapshot.has_records([version])).tolist(), reporter)
     writer.make_current(version.id)

@@ -14,11 +14,9 @@ from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.extraction.identity import content_or_none
 from featshard.pipelines.extraction.planning import WorkItem
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
-from featshard.pipelines.paths import PathLike, moved_weights, user_path
+from featshard.pipelines.paths import PathLike, moved_weights
 from featshard.pipelines.reporting import Reporter
-from featshard.store.errors import FeatshardError
-from featshard.store.files import MISSING
-from featshard.store.layout.logs import restore_copies
+from featshard.store.errors import MISSING, FeatshardError
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.upkeep.vacuum import live_records, rewrite_shards
 from featshard.store.upkeep.verify import Damage, DamagedShard, damaged_index, damaged_shards, readable
@@ -47,15 +45,14 @@ def repair(
 ) -> RepairReport:
     """Restore the manifest and the index from their other copies, keep the intact records of damaged shards, and
     compute only the lost ones, by the store's own recipes. The arguments are the options of `featshard repair`."""
-    started, root, reporter = time.monotonic(), user_path(store), reporter or Reporter()
+    started, reporter = time.monotonic(), reporter or Reporter()
     resources = Resources(device, "auto", workers, address)
-    damage = damaged_index(Snapshot(root))
-    with open_writer(root) as writer:
-        for part in writer.manifest.parts():
-            restore_copies(writer.root, part, writer.scratch)
+    damage = damaged_index(Snapshot(store))
+    with open_writer(store) as writer:
+        writer.restore_index(writer.manifest)
         shards = list(damaged_shards(writer.at_opening, partial(reporter.progress, "Checking bytes"), set()))
         if shards and writer.manifest.is_mirror:
-            raise FeatshardError(f"{root} is a mirror. `featshard mirror --verify` fetches its damaged shards again.")
+            raise FeatshardError(f"{store} is a mirror. `featshard mirror --verify` fetches its damaged shards again.")
         job = _Repair(writer, shards, give_up, reporter)
         for version_ids in job.rounds():
             job.extract(version_ids, moved_weights(detector_weights, backbone_weights), resources)
@@ -101,7 +98,9 @@ class _Repair:
                 groups = tuple({*(earlier.groups if earlier else ()), group})
                 self._waiting[image.content] = WorkItem(path, image.content, groups)
         if total := len(self._waiting):
-            recipe = recipe_of(Existing(self._writer.root, [versions[each] for each in self._groups_waiting()]), moved)
+            recipe = recipe_of(
+                Existing(self._writer.location, [versions[each] for each in self._groups_waiting()]), moved
+            )
             execute(
                 ShardJob(recipe, resources.device, self._precision(ids), self._writer.scratch, []),
                 self,

@@ -2,23 +2,14 @@
 never sees a half-written entry, and publishing costs the same however large the store is."""
 
 import secrets
-from pathlib import Path
 
 from xxhash import xxh3_64
 
-from featshard.store.backends.folder import Folder
 from featshard.store.backends.storage import Changes, Storage
-from featshard.store.files import replace_durably
-from featshard.store.layout.copies import intact_parts, read_log
+from featshard.store.layout.copies import read_log
 from featshard.store.layout.manifest import Log, Part
 
 MOST_PARTS = 32
-
-
-def restore_copies(root: Path, part: Part, scratch: Path) -> None:
-    for copy in set(Folder(root).copies(part.file)) - set(intact_parts(Folder(root), part, {})):
-        (scratch / part.name).write_bytes(read_log(Folder(root), (part,)))
-        replace_durably(scratch / part.name, root / copy)
 
 
 class LogWriter:

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from featshard.cli.main import main
+from featshard.pipelines import repair
 from featshard.store import DamagedStoreError, FeatureStore
 from featshard.store.backends.opening import BACKENDS
 from featshard.store.backends.remote import RemoteStorage
@@ -88,6 +89,8 @@ def test_damage_is_found_and_mended():
     assert [(each.file, each.images) for each in verify(URL).damage] == [(index, []), (shard, ["photos/1.jpg"])]
     with pytest.raises(DamagedStoreError, match=f"{URL}/{shard}"):
         FeatureStore.open(URL).get("1", "regions")
+    assert [failure.id for failure in repair(URL).failures] == ["photos/1.jpg"]
+    assert not verify(URL).damage
 
 
 def test_mirrors_go_both_ways(tmp_path):
@@ -122,7 +125,7 @@ def test_an_unknown_scheme_is_refused(tmp_path, command, url):
     assert {path.name for path in tmp_path.iterdir()} == {"store"}
 
 
-@pytest.mark.parametrize("command", ["vacuum URL", "mirror store -o URL", "repair URL"])
+@pytest.mark.parametrize("command", ["vacuum URL", "mirror store -o URL"])
 def test_a_service_is_read_only(tmp_path, command):
     add(tmp_path / "store", numbered(0, 1))
     assert "read-only" in run(*command.replace("URL", "http://127.0.0.1:1").split()).stderr
