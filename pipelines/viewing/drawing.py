@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
+
+from featshard.pipelines.viewing.lettering import FONT_SIZE, draw_text, text_width
 
 LONG_SIDE = 1000
-FONT_SIZE = 15
-TAG_HEIGHT = FONT_SIZE + 5
-FOOTER_LINE = FONT_SIZE + 8
+TAG_HEIGHT = FONT_SIZE + 6
+FOOTER_LINE = FONT_SIZE + 9
 Corners = tuple[float, float, float, float]
 
 
@@ -21,8 +22,7 @@ def draw_boxes(photo: Image.Image, boxes: Sequence[Box], footer: Sequence[str] =
     """The photograph at a size where labels are legible, with the first boxes on top."""
     scale = LONG_SIDE / max(photo.size)
     width, height = (max(1, round(side * scale)) for side in photo.size)
-    font = ImageFont.load_default(FONT_SIZE)
-    page_width = max([width, *(int(font.getlength(line)) + 12 for line in footer)])
+    page_width = max([width, *(int(text_width(line)) + 12 for line in footer)])
     page = Image.new("RGB", (page_width, height + FOOTER_LINE * len(footer)), "white")
     page.paste(photo.resize((width, height), Image.Resampling.BICUBIC))
     draw = ImageDraw.Draw(page, "RGBA")
@@ -32,12 +32,12 @@ def draw_boxes(photo: Image.Image, boxes: Sequence[Box], footer: Sequence[str] =
     taken: list[Corners] = []
     for index, (corners, text) in enumerate(boxes):
         if text:
-            tag = _free_place(corners[0] * scale, corners[1] * scale, font.getlength(text) + 6, page.size, taken)
+            tag = _free_place(corners[0] * scale, corners[1] * scale, text_width(text) + 6, page.size, taken)
             taken.append(tag)
             draw.rectangle(tag, fill=_colour(index))
-            draw.text((tag[0] + 3, tag[1] + 1), text, "black", font)
+            draw_text(draw, tag[0] + 3, tag[1] + FONT_SIZE + 1, text)
     for index, line in enumerate(footer):
-        draw.text((6, height + FOOTER_LINE * index + 3), line, "black", font)
+        draw_text(draw, 6, height + FOOTER_LINE * index + FONT_SIZE + 3, line)
     return page
 
 
