@@ -3,12 +3,15 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, format_option, json_option, output_store_option
+from featshard.cli.options import PATH, json_option, output_store_option
+from featshard.store.formats import IMPORT_FORMATS
 
 
 @click.command("import")
 @click.argument("files", nargs=-1, required=True, type=PATH)
-@format_option
+@click.option(
+    "--format", type=click.Choice(IMPORT_FORMATS, case_sensitive=False), help="By default, as the files show."
+)
 @output_store_option
 @click.option("--detector", default="unknown", metavar="NAME", help="What made them, so that others are not mixed in.")
 @click.option("--labels", type=PATH, metavar="DIR", help="For lxmert: objects_vocab.txt and attributes_vocab.txt.")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -14,15 +14,15 @@ from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
-from featshard.store.formats import Format
-from featshard.store.formats.codecs import codec
-from featshard.store.formats.rows import UNKNOWN_SIZE, Features, Row, RowError
+from featshard.store.formats import ImportFormat
+from featshard.store.formats.codecs import read_rows
+from featshard.store.formats.rows import UNKNOWN_SIZE, Features, PassOver, Row, RowError
 from featshard.store.layout import records
 from featshard.store.layout.catalog import ImageEntry, content_digest
-from featshard.store.layout.manifest import Source
+from featshard.store.layout.manifest import Source, is_store
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import Version
-from featshard.store.names import file_name
+from featshard.store.names import as_path, file_name
 from featshard.store.snapshot import Failure
 from featshard.store.writer import StoreWriter, open_writer
 
@@ -30,6 +30,7 @@ ROWS_SAMPLED = 15
 SHARD_BYTES = 256 << 20
 SHARD_IMAGES = 20_000
 LONGEST_ID = 512
+MOST_NOTES = 20
 
 
 @dataclass
@@ -39,13 +40,14 @@ class ImportReport:
     failed: int = 0
     seconds: float = 0
     failures: list[Failure] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # the kinds of array, column and file that were not used
 
 
 def import_features(
     files: PathLike | Sequence[PathLike],
     store: PathLike,
     *,
-    format: Format,
+    format: ImportFormat | None = None,
     detector: str = "unknown",
     labels: PathLike | None = None,
     captions: PathLike | None = None,
@@ -55,29 +57,51 @@ def import_features(
 ) -> ImportReport:
     """Add the rows of `files` that `store` lacks. The arguments are the options of `featshard import`.
     A row that cannot be read is listed in the report, and the others are kept."""
-    started, read, paths = time.monotonic(), codec(format).read, user_paths(files)
-    reporter = reporter or Reporter()
-    paths = [_with_att(path) if format == "npz" else path for path in paths]
+    started, report, reporter = time.monotonic(), ImportReport(), reporter or Reporter()
+    paths = [_with_att(path) for path in user_paths(files)]
     check_sources(paths, name)
-    samples, first_rows = _sampled(paths[0], read, format)
+    pass_over = partial(_note, report.passed_over, reporter)
+    samples, rows = _sampled(paths[0], format, pass_over)
     versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
-    file_names = {} if captions is None else _file_names(captions)
+    if not is_store(user_path(store)):  # one that exists may know more labels
+        _check_fit(paths[0], samples, versions)
+    declared = {} if captions is None else _declared_names(captions)
     with open_writer(user_path(store), create=True) as writer:
         versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
         sources = {path: Source(name or "", printable(os.path.realpath(path)), imported=True) for path in paths}
         folders, earlier = {source.folder for source in sources.values()}, writer.at_opening.failures()
         if any(failure.path in folders for failure in earlier):
             writer.replace_failures(failure for failure in earlier if failure.path not in folders)
-        job = _Import(writer, versions, replace)
+        job = _Import(writer, versions, replace, report)
         for path, source in sources.items():
-            for row in first_rows if path == paths[0] else _sampled(path, read, format)[1]:
-                image = file_names.get(row.name, row.name)
-                job.take(row, printable(f"{name}/{image}" if name else image), source)
-                reporter.count("Importing", job.report.imported + job.report.cached + job.report.failed)
+            if path != paths[0]:
+                samples, rows = _sampled(path, format, pass_over)
+            _check_fit(path, samples, versions)
+            for row in rows:
+                job.take(row, job.id_for(declared.get(row.name, row.name), source, row.name in declared), source)
+                reporter.count("Importing", report.imported + report.cached + report.failed)
             job.publish()
         job.forget_mended_failures()
-    job.report.seconds = time.monotonic() - started
-    return job.report
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _note(notes: list[str], reporter: Reporter, what: str) -> None:
+    what = printable(what)[:LONGEST_ID] if len(notes) < MOST_NOTES else "further data"
+    if what not in notes and len(notes) <= MOST_NOTES:
+        notes.append(what)
+        reporter.message(f"Passing over {what}.")
+
+
+def _check_fit(path: Path, samples: Sequence[Features], versions: Mapping[str, Version]) -> None:
+    """A wrong file is refused whole, so that the store does not list its every row as failed."""
+    for sample in samples:
+        try:
+            conformed(sample, versions)
+            return
+        except RowError as error:
+            problem = error
+    raise FeatshardError(f"None of the first rows of {path} can be stored. Of one of them: {problem}.")
 
 
 def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) -> Version:
@@ -92,19 +116,31 @@ def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) ->
 
 
 class _Import:
-    def __init__(self, writer: StoreWriter, versions: Mapping[str, Version], replace: bool) -> None:
+    def __init__(
+        self, writer: StoreWriter, versions: Mapping[str, Version], replace: bool, report: ImportReport
+    ) -> None:
         snapshot = writer.at_opening
-        self.report = ImportReport()
+        self.report = report
         self._writer, self._catalog, self._replace = writer, snapshot.catalog, replace
         self._versions, self._store = versions, FeatureStore(snapshot)
         self._is_stored = {group: snapshot.has_records([version]) for group, version in versions.items()}
         # Concepts follow from features, and are rightly lost with them.
         others = (each.version for each in snapshot.manifest.series.values())
         self._other_groups = {
-            each.group: snapshot.has_records([each]) for each in others if each.group not in (*versions, "concepts")
+            each.group: snapshot.has_records([each])
+            for each in others
+            if each.group not in versions and each.kind != "concepts"
         }
         self._seen: dict[str, bytes | None] = {}  # each id's digest, unless it was never decoded
         self._begin_shards()
+
+    def id_for(self, image: str, source: Source, is_declared: bool) -> str:
+        """Version 0.1 dropped the folders of a caption file's names, and the images that it imported keep their ids."""
+        whole, short = (
+            printable(f"{source.name}/{each}" if source.name else each) for each in (image, file_name(image))
+        )
+        position = self._catalog.position(short) if is_declared and short != whole else None
+        return short if position is not None and self._catalog.entry(position).source == source else whole
 
     def take(self, row: Row, image_id: str, source: Source) -> None:
         try:
@@ -119,9 +155,9 @@ class _Import:
             self.publish()
 
     def publish(self) -> None:
-        self._writer.publish(
-            [each.seal() for each in self._shards.values() if len(each)], self._entries, self._failures
-        )
+        # The store lists what it lacks. A row for an image that it has is only in this job's report.
+        lacking = [each for each in self._failures if not self._is_whole(each.id)]
+        self._writer.publish([each.seal() for each in self._shards.values() if len(each)], self._entries, lacking)
         self.report.failures += self._failures
         self._begin_shards()
 
@@ -130,6 +166,12 @@ class _Import:
         failures, ours = self._writer.snapshot().failures(), set(self.report.failures)
         if len(kept := [each for each in failures if each in ours or each.id not in self._seen]) < len(failures):
             self._writer.replace_failures(kept)
+
+    def _is_whole(self, image_id: str) -> bool:
+        position = self._catalog.position(image_id)
+        return image_id in self._seen or (
+            position is not None and all(has[position] for has in self._is_stored.values())
+        )
 
     def _begin_shards(self) -> None:
         self._shards = {
@@ -186,10 +228,10 @@ def _digest(image_id: str, groups: Mapping[str, records.Arrays]) -> bytes:
     return content_digest(b"".join([image_id.encode(), *arrays]))
 
 
-def _sampled(path: Path, read: Callable[[Path], Iterator[Row]], format: str) -> tuple[list[Features], Iterator[Row]]:
+def _sampled(path: Path, format: str | None, pass_over: PassOver) -> tuple[list[Features], Iterator[Row]]:
     """The features of the first rows, so that a wrong file or format is refused at once; and all the rows.
     The file is read once, so it may be a pipe."""
-    rows, first, samples, problems = read(path), [], [], []
+    rows, first, samples, problems = read_rows(path, format, pass_over), [], [], []
     for row in islice(rows, ROWS_SAMPLED):
         try:
             samples.append(features := row.decode())
@@ -198,9 +240,8 @@ def _sampled(path: Path, read: Callable[[Path], Iterator[Row]], format: str) -> 
             problems.append(printable(f"{row.place}: {error}"))
             first.append(Row.unreadable(row.name, row.place, str(error)))
     if not samples:
-        raise FeatshardError(
-            f"{path} is not in the {format} format: {problems[0] if problems else 'it has no features'}."
-        )
+        how = f" as {format}" if format else ""
+        raise FeatshardError(f"{path} cannot be imported{how}: {problems[-1] if problems else 'it has no features'}.")
     return samples, chain(first, rows)
 
 
@@ -213,7 +254,7 @@ def _given(features: Features) -> Features:
     return features
 
 
-def _file_names(captions: PathLike) -> dict[str, str]:
+def _declared_names(captions: PathLike) -> dict[str, str]:
     from featshard.captioner.data import read_caption_file
 
-    return {number: file_name(image) for number, image in read_caption_file(captions).declared_ids().items()}
+    return {number: as_path(image)[1:] for number, image in read_caption_file(captions).declared_ids().items()}

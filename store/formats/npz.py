@@ -1,10 +1,12 @@
-"""ImageCaptioning.pytorch's folders: NAME_att/<id>.npz, NAME_fc/<id>.npy and NAME_box/<id>.npy."""
+"""A file of arrays for each image. ImageCaptioning.pytorch has NAME_att/<id>.npz, NAME_fc/<id>.npy and
+NAME_box/<id>.npy; other tools keep everything in <id>.npz, or have <id>.npy."""
 
 import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -16,33 +18,32 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from featshard.store.errors import FeatshardError
-from featshard.store.formats.rows import (
-    UNKNOWN_SIZE,
-    Features,
-    Row,
-    RowError,
-    as_features,
-    as_regions,
-    as_size,
-    check_value_count,
-)
+from featshard.store.formats.named_arrays import Loader, from_named, role_of
+from featshard.store.formats.rows import Features, PassOver, Row, RowError, check_value_count
 from featshard.store.threads import map_ahead
 
 PREFIXES = {"regions": "cocobu", "grid": "cocotalk"}
-SIZE = "size"  # our addition, which the peer's loader passes over
+SIZE = "size"  # width and height: our addition, which the peer's loader passes over
+INFO = "info"  # MMF's <id>_info.npy
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def read(path: Path) -> Iterator[Row]:
-    """`path` is the _att folder, or the folder that holds it."""
-    folder = _attention_folder(path)
-    siblings = (folder.with_name(folder.name.removesuffix("_att") + ending) for ending in ("_fc", "_box"))
-    means, boxes = (each if each.is_dir() else None for each in siblings)
-    for file_name in sorted(os.listdir(folder)):
-        name, suffix = os.path.splitext(file_name)
-        if suffix.lower() == ".npz" and not name.startswith("."):
-            files = (folder / file_name, means and means / f"{name}.npy", boxes and boxes / f"{name}.npy")
-            states = [(each.stat().st_size, each.stat().st_ctime_ns) for each in files if each and each.exists()]
-            yield Row(name, file_name, xxh3_64_intdigest(ascii((name, states)).encode()), partial(_decode, *files))
+def read(path: Path, pass_over: PassOver) -> Iterator[Row]:
+    """`path` is the folder of features, or the folder that holds it under a name that ends in _att."""
+    folder = _feature_folder(path)
+    endings = {"fc": "_fc", "boxes": "_box"}
+    siblings = {key: folder.with_name(folder.name.removesuffix("_att") + ending) for key, ending in endings.items()}
+    siblings = {key: each for key, each in siblings.items() if each.is_dir()}
+    for name, (file, parts) in _files_by_image(folder, pass_over).items():
+        parts |= {key: each / f"{name}.npy" for key, each in siblings.items()}
+        states = [(each.stat().st_size, each.stat().st_ctime_ns) for each in (file, *parts.values()) if each.exists()]
+        stamp = xxh3_64_intdigest(ascii((name, states)).encode())
+        yield Row(name, file.name, stamp, partial(_decode, file, parts, pass_over))
+
+
+def folder_names(group: str) -> list[str]:
+    """What `write` puts into its folder."""
+    return [f"{PREFIXES[group]}_{ending}" for ending in ("att", "fc", "box")]
 
 
 def write(path: Path, images: Iterable[tuple[str, Features]]) -> None:
@@ -71,44 +72,60 @@ def write(path: Path, images: Iterable[tuple[str, Features]]) -> None:
         pass
 
 
-def _attention_folder(path: Path) -> Path:
+def _feature_folder(path: Path) -> Path:
     inside = sorted(path.glob("*_att/"))
     if len(inside) > 1:
         raise FeatshardError(f"{path} holds {' and '.join(each.name for each in inside)}. Give one of them.")
     if not path.is_dir():
-        raise FeatshardError(f"{path} is not a folder of .npz files, such as cocobu_att.")
-    return (inside[0] if inside else path).absolute()
+        raise FeatshardError(f"{path} is not a folder of .npz or .npy files, such as cocobu_att.")
+    if (attention := path.parent / f"{path.name.removesuffix('_box')}_att").is_dir() and path.name.endswith("_box"):
+        raise FeatshardError(f"{path} holds only boxes. Give {attention}, which brings them along.")
+    return Path(os.path.abspath(inside[0] if inside else path))
 
 
-def _decode(attention: Path, mean: Path | None, boxes: Path | None) -> Features:
+def _files_by_image(folder: Path, pass_over: PassOver) -> dict[str, tuple[Path, dict[str, Path]]]:
+    """Each image's file, and by their endings those such as <id>_boxes.npy."""
+    names = [os.path.splitext(each) for each in sorted(os.listdir(folder)) if not each.startswith(".")]
+    main = ".npz" if any(suffix.lower() == ".npz" for _, suffix in names) else ".npy"
+    images: dict[str, tuple[Path, dict[str, Path]]] = {}
+    for name, suffix in sorted(names, key=lambda each: each[0]):  # an image before its other files
+        file, (image, _, ending) = folder / (name + suffix), name.rpartition("_")
+        belongs_to_another = suffix.lower() == ".npy" and image in images
+        if belongs_to_another and ending == INFO:
+            pass_over(f"the files *_{INFO}.npy (pickles, which are never loaded)")
+        elif belongs_to_another and role_of(ending) == "boxes":
+            images[image][1][ending] = file
+        elif suffix.lower() == main:
+            images[name] = file, {}
+        else:
+            pass_over(f"the folder {file.name}" if file.is_dir() else f"the files *{suffix}" if suffix else file.name)
+    return images
+
+
+def _decode(file: Path, parts: Mapping[str, Path], pass_over: PassOver) -> Features:
     try:
-        with zipfile.ZipFile(attention) as archive:
-            names = [f"{key}.npy" for key in ("feat", "z", SIZE)]
-            arrays = {name[:-4]: _load(archive.open(name)) for name in names if name in archive.namelist()}
-        features = arrays.get("feat", arrays.get("z"))
-        if features is None:
-            raise RowError("it has no array named feat or z")
-        size = as_size(*arrays[SIZE]) if SIZE in arrays and arrays[SIZE].shape == (2,) else UNKNOWN_SIZE
-        if features.ndim != 3:  # the _fc file of regions is only their mean
-            return Features(size, {"regions": as_regions(features, _load(boxes.open("rb")) if boxes else None)})
-        whole = _load(mean.open("rb")).ravel() if mean else features.mean(axis=(0, 1), dtype=np.float32)
-        return Features(size, {"grid": {"features": as_features(features)}, "global": {"features": as_features(whole)}})
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        RuntimeError,
-        SyntaxError,
-        TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+        with ExitStack() as stack:
+            openers: dict[str, Callable[[], IO[bytes]]] = {"features": partial(_open, file)}
+            if file.suffix.lower() == ".npz":
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                openers = {name.removesuffix(".npy"): partial(archive.open, name) for name in archive.namelist()}
+            openers |= {key: partial(_open, path) for key, path in parts.items()}
+            arrays: dict[str, Loader] = {key: partial(_load, key, opener) for key, opener in openers.items()}
+            return from_named(arrays, lambda name: pass_over(f"the arrays named {name}"), height_first=False)
+    except _DAMAGE as error:
         raise RowError(f"it cannot be read: {error}") from None
 
 
-def _load(file: IO[bytes]) -> NDArray[Any]:
-    with file:
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _load(name: str, opener: Callable[[], IO[bytes]]) -> NDArray[Any]:
+    with opener() as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        check_value_count(math.prod(read_header(file)[0]))
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise RowError(f"its array {name} is a pickle, which could run code and is never loaded")
+        check_value_count(math.prod(shape))
         file.seek(0)
         return npy.read_array(file, allow_pickle=False)

@@ -13,6 +13,7 @@ NO_LABEL = -1
 MOST_REGIONS = 10_000
 MOST_VALUES = 32 << 20
 LARGEST_SIDE = 2**31 - 1
+PassOver = Callable[[str], None]  # told of each kind of array, column or file that a reader does not use
 
 
 class RowError(Exception):

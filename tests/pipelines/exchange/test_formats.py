@@ -157,7 +157,7 @@ def test_an_import_resumes_and_replaces_nothing_by_accident(tmp_path, monkeypatc
     ("format", "content", "message"),
     [
         ("lxmert", row(1), "its format is bottom-up"),
-        ("bottom-up", row(1).replace(b"\t", b","), "1 tab-separated columns"),
+        ("bottom-up", row(1).replace(b"\t", b","), "commas instead of tabs"),
         ("bottom-up", b"PK\x03\x04", "is an archive"),
         ("bottom-up", b"", "has no features"),
         ("hdf5", row(1), "not a whole HDF5 file"),
