@@ -12,6 +12,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from featshard.store.backends.opening import local_path
 from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.files import sync, write_atomically
 from featshard.store.layout.catalog import content_digest
@@ -40,7 +41,7 @@ class Output:
         photographs_of: FeatureStore | None = None,
         folder_of: Collection[str] = (),
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path).absolute()
         self._target = Path(os.path.realpath(self.path))  # a link stays a link
         self._overwrite, self._store, self._folder_of = overwrite, photographs_of, folder_of
         self._check()

@@ -66,7 +66,7 @@ def import_features(
     if not is_store(user_path(store)):  # one that exists may know more labels
         _check_fit(paths[0], samples, versions)
     declared = {} if captions is None else _declared_names(captions)
-    with open_writer(user_path(store), create=True) as writer:
+    with open_writer(store, create=True) as writer:
         versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
         sources = {path: Source(name or "", printable(os.path.realpath(path)), imported=True) for path in paths}
         folders, earlier = {source.folder for source in sources.values()}, writer.at_opening.failures()
@@ -110,7 +110,7 @@ def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) ->
     if (series := writer.manifest.series.get(version.id)) is None:
         return version
     if labels is not None and series.version.names != version.names:
-        raise ConflictError(f"{writer.root} has other names for the labels than {labels}. Import into a new store.")
+        raise ConflictError(f"{writer.location} has other names for the labels than {labels}. Import into a new store.")
     writer.at_opening.check_sizes(version.id)
     return series.version
 

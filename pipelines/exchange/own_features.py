@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from featshard.pipelines.exchange.own_layout import OWN, as_arrays, check_group_name, conformed, own_version
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike
 from featshard.pipelines.reporting import Reporter
 from featshard.store.errors import ConflictError, DamagedStoreError, NotFoundError
 from featshard.store.formats.rows import RowError
@@ -54,7 +54,7 @@ def add_features(
     started, reporter = time.monotonic(), reporter or Reporter()
     check_group_name(group)
     remaining = enumerate(rows.items() if isinstance(rows, Mapping) else rows, 1)
-    with open_writer(user_path(store)) as writer:
+    with open_writer(store) as writer:
         job = _Addition(writer, group, replace, [variable] if isinstance(variable, str) else variable)
         while True:
             try:
@@ -128,14 +128,14 @@ class _Addition:
         version = manifest.series[manifest.current[self._group]].version
         if OWN not in version.recipe:
             raise ConflictError(
-                f"The {self._group} in {self._writer.root} are not from add_features. Give another name."
+                f"The {self._group} in {self._writer.location} are not from add_features. Give another name."
             )
         names = {each.name for each in version.fields}
         varying = {each.name for each in version.fields if each.is_variable}
         if all(each.keys() != names for each in samples) or not varying.issuperset(self._variable or ()):
             stored = ", ".join(f"{name} ({layout})" for name, layout in version.recipe[OWN].items())
             raise ConflictError(
-                f"The group {self._group} in {self._writer.root} has other fields than these rows: {stored}. Give "
+                f"The group {self._group} in {self._writer.location} has other fields than these rows: {stored}. Give "
                 f"another group's name, or erase it with `featshard vacuum --drop-version {version.id}`."
             )
         return version

@@ -201,4 +201,4 @@ def _looks_like_float64(data: bytes) -> bool:
     present = np.count_nonzero(high)
     if present < 64 or not (high <= _LARGEST_FEATURE).all():
         return False
-    return not low.any() or np.count_nonzero(~(low <= _LARGEST_FEATURE)) > present / 8
+    return bool(not low.any() or np.count_nonzero(~(low <= _LARGEST_FEATURE)) > present / 8)

@@ -103,3 +103,8 @@ def test_without_a_cache_folder_outputs_are_written_and_then_kept(folder, tmp_pa
     Output(folder / "a").write(b"first")
     with pytest.raises(FeatshardError, match="--overwrite"):
         Output(folder / "a")
+
+
+def test_a_url_is_not_taken_for_a_folder():
+    with pytest.raises(FeatshardError, match="s3://"):
+        Output("s3://bucket/a.tsv")
