@@ -101,11 +101,20 @@ class Quarters:
     def mean(self, boxes: Tensor, quarters: Sequence[int]) -> Tensor:
         if not len(boxes):
             return torch.empty(0, CHANNELS, device=boxes.device)
+        return self.of(boxes, quarters).mean(dim=1)
+
+    def of(self, boxes: Tensor, quarters: Sequence[int]) -> Tensor:
         places: Tensor = self._places[boxes][:, list(quarters)]
         new = places[~self._is_known[places]].unique()
         self._features[new] = self._head.quarter_features(self._pooled, self._bins[new])
         self._is_known[new] = True
-        return self._features[places].mean(dim=1)
+        return self._features[places]
+
+    def replace(self, boxes: Tensor, other: "Quarters") -> None:
+        """Takes these boxes' quarters from `other`, which has just them."""
+        places = self._places[boxes]
+        self._features[places] = other.of(torch.arange(len(boxes)), range(QUARTERS))
+        self._is_known[places] = True
 
 
 class Predictor:

@@ -10,6 +10,7 @@ from featshard.compute.runtime import Runtime
 from featshard.extract.checkpoints import check_fit, read_tensors
 from featshard.extract.detectors.frcnn import layout
 from featshard.extract.detectors.frcnn.head import BoxHead, Predictor, Quarters
+from featshard.extract.detectors.frcnn.near_ties import near_ties
 from featshard.extract.detectors.frcnn.preprocessing import network_input
 from featshard.extract.detectors.frcnn.screening import screen
 from featshard.extract.detectors.frcnn.spec import FrcnnDetector
@@ -30,6 +31,8 @@ class FasterRcnn:
         self.trunk = Trunk(tensors, runtime.in_float32())
         self.proposer = Proposer(tensors, runtime.in_float32())
         self.head = BoxHead(tensors, runtime)
+        settles_ties = recipe.screens(runtime) and runtime.dtype != torch.float32
+        self._exact_head = BoxHead(tensors, runtime.in_float32()) if settles_ties else None
         self.predictor = Predictor(tensors, runtime)
 
     def prepare(self, photo: Photo) -> TwoStageInput:
@@ -57,13 +60,25 @@ class FasterRcnn:
         return self.proposer(features, image.frame.resized)[0]
 
     def _screened(self, features: Tensor, proposals: Tensor, image: TwoStageInput) -> Candidates:
+        quarters = Quarters(self.head, [features], [proposals])
+        is_exact = torch.zeros(len(proposals), dtype=torch.bool)
+
         def cut(boxes: Tensor, their_features: Tensor) -> float:
             return choose(self.candidates(their_features, proposals[boxes]), image.frame, self._recipe.selection).cut
 
         def log_scores(estimates: Tensor) -> Tensor:
             return torch.log(self.predictor.probabilities(estimates)[:, :-1].amax(dim=1) + 1e-30)
 
-        boxes, their_features = screen(Quarters(self.head, [features], [proposals]), log_scores, cut)
+        def settle(boxes: Tensor, their_features: Tensor) -> bool:
+            if not self._exact_head:
+                return False
+            are_tied = near_ties(self.candidates(their_features, proposals[boxes]), image.frame, self._recipe.selection)
+            if len(tied := boxes[are_tied & ~is_exact[boxes]]):
+                quarters.replace(tied, Quarters(self._exact_head, [features], [proposals[tied]]))
+                is_exact[tied] = True
+            return len(tied) > 0
+
+        boxes, their_features = screen(quarters, log_scores, cut, settle)
         return self.candidates(their_features, proposals[boxes])
 
     def _regions(self, candidates: Candidates, image: TwoStageInput) -> Regions:

@@ -22,10 +22,14 @@ SAFETY = 1.25
 
 
 def screen(
-    quarters: Quarters, log_scores: Callable[[Tensor], Tensor], cut: Callable[[Tensor, Tensor], float]
+    quarters: Quarters,
+    log_scores: Callable[[Tensor], Tensor],
+    cut: Callable[[Tensor, Tensor], float],
+    settle: Callable[[Tensor, Tensor], bool] = lambda boxes, features: False,
 ) -> tuple[Tensor, Tensor]:
     """The proposals that matter, in their order, and their features. `cut` is told such a pair and gives
-    the score below which a further proposal would not change the selection."""
+    the score below which a further proposal would not change the selection. `settle` is told the last pair,
+    and says whether it changed some of `quarters`, which may have lowered the cut."""
     count = len(quarters)
     estimates = torch.zeros(len(STAGES), count)
     stage = torch.full((count,), -1)
@@ -46,15 +50,16 @@ def screen(
     while True:
         finished = everything[stage == FULL]
         features = quarters.mean(finished, range(QUARTERS))
-        if len(finished) == count:
+        hopeful = everything[stage < FULL]
+        if len(hopeful):
+            if not (lowest := cut(finished, features)) > 0:
+                advance(best_unfinished(MORE_IN_FULL), FULL)
+                continue
+            margins = SAFETY * (estimates[:, finished] - estimates[FULL, finished]).abs().amax(dim=1)
+            hopeful = hopeful[estimates[stage[hopeful], hopeful] + margins[stage[hopeful]] >= math.log(lowest)]
+        if len(hopeful):
+            # The better-known ones first: each can raise the cut, which spares others.
+            furthest = int(stage[hopeful].max())
+            advance(hopeful[stage[hopeful] == furthest], furthest + 1)
+        elif not settle(finished, features):
             return finished, features
-        if not (lowest := cut(finished, features)) > 0:
-            advance(best_unfinished(MORE_IN_FULL), FULL)
-            continue
-        margins = SAFETY * (estimates[:, finished] - estimates[FULL, finished]).abs().amax(dim=1)
-        hopeful = everything[(stage < FULL) & (estimates[stage, everything] + margins[stage] >= math.log(lowest))]
-        if not len(hopeful):
-            return finished, features
-        # The better-known ones first: each can raise the cut, which spares others.
-        furthest = int(stage[hopeful].max())
-        advance(hopeful[stage[hopeful] == furthest], furthest + 1)
