@@ -1,12 +1,14 @@
 """One image on its way between a store and another tool's file."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.layout.records import Arrays, is_finite
+from featshard.store.wording import quoted
 
 UNKNOWN_SIZE = (0, 0)
 NO_LABEL = -1
@@ -69,13 +71,15 @@ def as_regions(features: NDArray[Any], boxes: NDArray[Any] | None) -> Arrays:
 
 def as_size(width: Any, height: Any) -> tuple[int, int]:
     """Tables of numbers often turn 640 into 640.0."""
-    try:
-        sides = float(width), float(height)
-    except (TypeError, ValueError):
-        raise RowError("its width or height is no number") from None
-    if not all(side.is_integer() and 0 <= side <= LARGEST_SIDE for side in sides):
-        raise RowError("its width or height is no count of pixels")
-    return int(sides[0]), int(sides[1])
+    return _pixels("width", width), _pixels("height", height)
+
+
+def _pixels(side: str, value: Any) -> int:
+    with suppress(TypeError, ValueError):
+        if (number := float(value)).is_integer() and 0 <= number <= LARGEST_SIDE:
+            return int(number)
+    shown = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    raise RowError(f"its {side} is {quoted(shown)}, which is no count of pixels")
 
 
 def check_value_count(count: int) -> None:

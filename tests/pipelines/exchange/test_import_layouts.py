@@ -189,3 +189,8 @@ def test_the_reported_cases(tmp_path, source, format, images, width, size, note)
             assert ((corners[:, 0] >= 0) & (corners[:, 0] + 1 < corners[:, 1]) & (corners[:, 1] <= size)).all()
     if format == "hdf5":
         assert store.get(139, "grid")["features"].shape == (7, 7, 2048)
+
+
+def test_a_size_that_is_no_number_is_named(tmp_path):
+    _, report = imported(table(tmp_path / "in.tsv", row(1), [2, "640 px", *row()[2:]]))
+    assert report.failures[0].reason == "line 2: its width is '640 px', which is no count of pixels"
