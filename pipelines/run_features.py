@@ -11,7 +11,7 @@ from featshard.captioner.features import features_field, model_features
 from featshard.captioner.run_folder import CONCEPT_DETECTOR, Run
 from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.extract.grid_pooling import in_unit_square, pool_boxes
+from featshard.extract.grid_pooling import in_grid, pool_boxes
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version, describe_differences
@@ -94,7 +94,7 @@ class RunFeatures:
         for start in range(0, len(ids), GRIDS_AT_ONCE):
             for row, grid in enumerate(self.store.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
                 info, cells = self.store.image(ids[row]), torch.from_numpy(grid["features"]).float()
-                pooled[row] = pool_boxes(cells, in_unit_square(boxes[row], (info.width, info.height)))
+                pooled[row] = pool_boxes(cells, in_grid(version, boxes[row], (info.width, info.height)))
         return pooled.numpy()
 
     def _batch(self, ids: Sequence[str], kind: str) -> Arrays:

@@ -1,6 +1,8 @@
 """Where a model looked for each word of a caption."""
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from featshard.captioner.caption_files import Caption
 from featshard.captioner.decoding.search import START
@@ -8,7 +10,8 @@ from featshard.captioner.decoding.steppers import ModelStepper
 from featshard.captioner.features import model_features, top_nouns
 from featshard.captioner.figures import WordView
 from featshard.captioner.models.rows import Rows
-from featshard.extract.grid_pooling import in_unit_square, pooling_weights
+from featshard.extract.grid_pooling import grid_window, in_unit_square, pooling_weights
+from featshard.extract.producer import Corners
 from featshard.pipelines.captioning.worker import CaptionWorker
 from featshard.store.formats.rows import extent
 
@@ -31,7 +34,8 @@ def explain(worker: CaptionWorker, caption: Caption) -> tuple[list[WordView], di
             covered = pooling_weights(boxes, HEAT_SIDE, HEAT_SIDE) > 0
             heat = (weights["regions"] @ covered.float()).view(HEAT_SIDE, HEAT_SIDE).numpy()
         elif "grid" in weights:
-            heat = weights["grid"].view(batches["grid"]["features"].shape[1:3]).numpy()
+            cells = weights["grid"].view(batches["grid"]["features"].shape[1:3])
+            heat = _over_picture(cells, grid_window(description.features["grid"], (info.width, info.height))).numpy()
         probability = float(log_probabilities[0, tokens[position + 1]].exp())
         views.append(WordView(word, probability, heat, weights["concepts"].tolist() if "concepts" in weights else []))
     if "concepts" not in step.attention:
@@ -39,3 +43,12 @@ def explain(worker: CaptionWorker, caption: Caption) -> tuple[list[WordView], di
     concepts, names = batches["concepts"], description.features["concepts"].names["words"]
     (rows,), (places,) = top_nouns(concepts, description.inputs)
     return views, {names[concepts["words"][0, at]]: float(concepts["scores"][0, at]) for at in places[rows >= 0]}
+
+
+def _over_picture(cells: Tensor, window: Corners) -> Tensor:
+    """The cells' weights within the window that their grid covers, and none in what the encoder cropped away."""
+    centres, (corner, far_corner) = (torch.arange(HEAT_SIDE) + 0.5) / HEAT_SIDE, torch.tensor(window).chunk(2)
+    points = torch.stack(torch.meshgrid(centres, centres, indexing="xy"), dim=2)
+    places = 2 * (points - corner) / (far_corner - corner) - 1
+    heat = functional.grid_sample(cells[None, None], places[None], padding_mode="border", align_corners=False)
+    return heat[0, 0] * (places.abs() <= 1).all(dim=2)

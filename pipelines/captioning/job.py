@@ -49,6 +49,7 @@ def caption(
     output: PathLike | None = None,
     *,
     split: Split | None = None,
+    ignore_folders: bool = False,
     images: Sequence[str] = (),
     search: SearchSettings | None = None,
     attention: PathLike | None = None,
@@ -72,7 +73,7 @@ def caption(
     check_choice("split", split or "test", SPLITS)
     members = _open_ensemble(user_paths(runs))
     rivals = [Run.open(user_path(each)) for each in beside]
-    origin = _store_or_photographs(source)
+    every_run, origin = [*members, *rivals], _store_or_photographs(source)
     if output is not None:
         check_format(Path(output), search.n_best)
     if (rivals and not sheet) or (split and images):
@@ -87,11 +88,9 @@ def caption(
             store, available = origin, list(origin.ids())
         else:
             moved = moved_weights(detector_weights, backbone_weights)
-            extracted, available, failures = extract_for_runs(
-                [*members, *rivals], origin, work, moved, reporter=reporter, **vars(resources)
-            )
+            extracted, available, failures = extract_for_runs(every_run, origin, work, moved, resources, reporter)
             store = FeatureStore.open(extracted)
-        ids = images_to_caption([*members, *rivals], store, available, split, images) if available else []
+        ids = images_to_caption(every_run, store, available, split, images, ignore_folders) if available else []
         if store is origin:
             failures = changed_photographs(store, ids)
             stale = {failure.id for failure in failures}

@@ -41,7 +41,7 @@ def test_a_new_family_needs_one_file_and_one_line(new_family, tmp_path, monkeypa
         assert sum(subject(number) in each.caption for number, each in enumerate(found, 54)) >= 8
     features = FeatureStore.open(store)
     _, views = LiveCaptions(run, features, "cpu", "float32").caption(features, "scene54")
-    assert {view.heat.shape for view in views} == {(4, 4)}
+    assert all(view.heat.max() >= 1 / 16 for view in views)
     monkeypatch.setattr(
         "featshard.pipelines.captioning.figures.original_photo", lambda *_, **__: Image.new("RGB", (9, 9))
     )

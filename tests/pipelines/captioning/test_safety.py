@@ -1,12 +1,14 @@
-"""A caption job loses no file, and says nothing about a photograph that it has not seen."""
+"""A caption job loses no file, gives no image another's caption, and draws every letter."""
 
 import json
 
 import pytest
 from click.testing import CliRunner
 
+from featshard.captioner.caption_files import Caption
 from featshard.cli.caption import command
 from featshard.pipelines import caption, train
+from featshard.pipelines.captioning.worker import CaptionWorker
 from featshard.store import FeatshardError
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
@@ -97,3 +99,19 @@ def test_a_changed_photograph_fails_instead_of_getting_its_old_caption(run, tmp_
     ]
     alone = caption(run, store, images=["edited"], sheet=tmp_path / "sheet.png")
     assert (alone.captions, alone.failed) == ([], 1)
+
+
+def test_a_split_reaches_into_another_folder_only_on_request(run, tmp_path):
+    store = write_store(tmp_path / "store", range(12), folder="holiday")
+    with pytest.raises(FeatshardError, match=r"3 images of the run's val split are not here.*--ignore-folders"):
+        caption(run, store, split="val")
+    found = caption(run, store, split="val", ignore_folders=True).captions
+    assert {each.image for each in found} == {f"holiday/scene{number}.jpg" for number in (9, 10, 11)}
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_pictures_draw_every_script_that_some_font_has(run, tmp_path, monkeypatch):
+    text = "bär café кошка の"  # the last is not in DejaVu Sans, but in STIX, which comes with Matplotlib
+    monkeypatch.setattr(CaptionWorker, "caption", lambda self, ids: [Caption(image, text, -1.0) for image in ids])
+    caption(run, store_of(tmp_path, ["a.png"]), attention=tmp_path / "attention", sheet=tmp_path / "sheet.png")
+    assert (tmp_path / "sheet.png").exists()

@@ -1,12 +1,15 @@
 """Training on a second set of features, whose shapes are unlike the first's."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from featshard.captioner.loading import FeatureDataset, collate
 from featshard.captioner.run_folder import Run
-from featshard.pipelines import caption, train
+from featshard.pipelines import caption, extract, train
 from featshard.pipelines.captioning.live import LiveCaptions
 from featshard.pipelines.run_features import RunFeatures
 from featshard.store import FeatshardError, FeatureStore
@@ -15,6 +18,7 @@ from featshard.store.layout.catalog import content_digest
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import VARIABLE, Field, Version
 from featshard.store.writer import open_writer
+from tests.support.photos import QUICK, write_images
 from tests.support.scenes import ANIMALS, SCHEDULE, quick_config, scene, subject, write_captions, write_store
 
 IMAGES = range(63)
@@ -107,3 +111,35 @@ def test_a_data_set_masks_every_group_whose_rows_vary(world):
         "features": (2, 3, 4, 10),
         "count": (2,),
     }
+
+
+def test_a_grid_of_a_centre_crop_is_pooled_and_drawn_in_its_place(world, tmp_path):
+    crop = {"backbone": {"size": [50, 100], "resize": 100, "mean": [0] * 3, "std": [1] * 3}}  # x from 25 to 75
+    columns = np.broadcast_to(np.arange(4, dtype=np.float16)[None, :, None], (2, 4, 3)).copy()
+    add_group(world[0], "crop.global", lambda number: scene(number)["global"])
+    add_group(world[0], "crop.grid", lambda number: {"features": columns}, crop)
+    add_group(world[0], "crop.regions", lambda number: scene(number)["regions"], crop)
+    store = FeatureStore.open(world[0])
+    for name in ("updown", "sda-gs"):
+        train(*world, tmp_path / name, model=replace(quick_config(name), add_grid=True), feature_set="crop", **BRIEFLY)
+    features = RunFeatures(Run.open(tmp_path / "updown"), store)
+    boxes = np.array([[[25, 0, 37.5, 100], [62.5, 0, 100, 50], [0, 0, 100, 100]]], np.float32)
+    assert features._grid_at_boxes(["scene1"], boxes)[0, :, 0].tolist() == [0, 3, 1.5]
+    _, (view, *_) = LiveCaptions(tmp_path / "sda-gs", store, "cpu", "float32").caption(store, "scene1")
+    assert view.heat[:, 14:42].all()
+    assert not view.heat[:, :14].any()
+    assert not view.heat[:, 42:].any()
+
+
+def test_photographs_are_extracted_by_the_recipe_of_the_runs_set(tmp_path):
+    folder, store, captions = write_images(tmp_path / "photos", 4), tmp_path / "store", tmp_path / "captions.json"
+    extract(folder, store, feature_set="small", precision="float32", **QUICK)
+    sentences = [{"raw": "a red dog"}] * 5
+    images = [{"filename": f"{n}.png", "split": ("train", "val")[n // 2], "sentences": sentences} for n in range(4)]
+    captions.write_text(json.dumps({"images": images}))
+    train(store, captions, tmp_path / "run", model=quick_config("sda-g"), feature_set="small", **BRIEFLY)
+    (stored,), (fresh,) = (
+        caption(tmp_path / "run", source, images=["2"], precision="float32").captions
+        for source in (store, folder / "2.png")
+    )
+    assert (fresh.caption, fresh.score) == (stored.caption, pytest.approx(stored.score, abs=0.01))
