@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, format_option, json_option, store_or_url_argument
+from featshard.cli.options import PATH, format_option, json_option, set_option, store_or_url_argument
 from featshard.cli.output_options import overwrite_option
 
 
@@ -12,7 +12,7 @@ from featshard.cli.output_options import overwrite_option
 @format_option
 @click.option("-o", "--output", required=True, type=PATH, help="A file; for npz, a folder.")
 @click.option("--group", type=click.Choice(["regions", "grid"]), default="regions", show_default=True)
-@click.option("--set", "feature_set", metavar="NAME", help="Export this set of features instead of the first.")
+@set_option
 @click.option("--captions", type=PATH, metavar="FILE", help="Export this Karpathy or COCO file's images, by its ids.")
 @click.option("--ignore-folders", is_flag=True, help="Match the caption file's images by their file names alone.")
 @click.option("--allow-changed", is_flag=True, help="Also export images whose files have changed since extraction.")

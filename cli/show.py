@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from featshard.cli.options import PATH, set_option, store_argument
+from featshard.cli.output_options import overwrite_option
 
 
 @click.command("show")
@@ -13,6 +14,7 @@ from featshard.cli.options import PATH, set_option, store_argument
 @click.option("--labels", type=click.IntRange(0), default=12, show_default=True, help="How many boxes to name.")
 @click.option("--original", type=PATH, metavar="FILE", help="The image's file, if it has moved.")
 @set_option
+@overwrite_option
 def command(store: Path, image: str, output: Path, **options: Any) -> None:
     """Draw an image's boxes, labels and concepts. IMAGE is an id, file name, stem or COCO number."""
     from featshard.pipelines import show

@@ -56,7 +56,7 @@ def export_features(
         raise FeatshardError("Every format takes regions, and only npz takes the grid.")
     target = Output(output, overwrite=overwrite, folder_of=npz.folder_names(group) if format == "npz" else ())
     features = FeatureStore.of(store)
-    version = features.version(group_name(feature_set, group))
+    version = features.version(group_name(feature_set, group) if feature_set else [*features.groups(group), group][0])
     ids = list(features.ids(version.id))
     if format in NEED_BOXES:
         _check_boxes(features, version, ids, format)
@@ -74,7 +74,7 @@ def export_features(
 
     def images() -> Iterator[tuple[str, Features]]:
         for done, (image, name) in enumerate(names.items(), 1):
-            yield name, _read(features, image, version, feature_set)
+            yield name, _read(features, image, version)
             progress("Exporting", done, len(names))
 
     with target.draft() as draft:
@@ -89,7 +89,7 @@ def export_features(
     return ExportReport(len(names), left_out, len(failures), failures, str(list_path) if id_list else None, seconds)
 
 
-def _read(store: FeatureStore, image: str, version: Version, feature_set: str | None) -> Features:
+def _read(store: FeatureStore, image: str, version: Version) -> Features:
     info, arrays = store.image(image), store.get(image, version.id)
     for field, names in version.names.items():
         if field in arrays and names[-1] == UNLABELLED:
@@ -97,7 +97,7 @@ def _read(store: FeatureStore, image: str, version: Version, feature_set: str | 
     groups = {version.kind: arrays}
     if version.kind == "grid":
         with suppress(NotFoundError):
-            groups["global"] = store.get(image, group_name(feature_set, "global"))
+            groups["global"] = store.get(image, group_name(version.feature_set, "global"))
     return Features((info.width, info.height), groups)
 
 
