@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
+from itertools import chain
 
+from featshard.captioner.data.unspaced import is_unspaced, spaced
 from featshard.captioner.metrics.ngrams import Floats
 from featshard.captioner.metrics.ptb import ptb_tokenize
 from featshard.captioner.metrics.report import Comparison, Difference, Interval, Report
@@ -57,7 +59,13 @@ def _run(
     used = [references[image] for image in images]
     if settings.frequencies == "all":
         used += [captions for image, captions in references.items() if captions and image not in systems[0]]
-    signature = _signature(used, len(images), settings)
+    by_character = is_unspaced(chain.from_iterable(used)) or any(is_unspaced(each.values()) for each in systems)
+    signature = _signature(used, len(images), settings, by_character)
+    warnings = _warnings(len(used), len(references), settings)
+    if by_character:
+        used = [list(map(spaced, captions)) for captions in used]
+        systems = [{image: spaced(caption) for image, caption in results.items()} for results in systems]
+        warnings += ("The captions have no spaces between words, so they are scored character by character.",)
     outcomes = []
     with ExitStack() as cleanup:
         scorer = Scorer(used, len(images), settings.metrics, cleanup)
@@ -74,7 +82,7 @@ def _run(
                 bad_endings=sum(tokens[-1] in BAD_ENDINGS for tokens in candidates if tokens) / len(images),
                 empty_captions=candidates.count(()),
                 signature=signature,
-                warnings=_warnings(len(used), len(references), settings),
+                warnings=warnings,
             )
             outcomes.append((report, resampled))
     return outcomes
@@ -89,13 +97,13 @@ def _check(images: Sequence[str], references: References) -> None:
         raise TypeError("each image's references must be a list of captions, not one string")
 
 
-def _signature(references: Sequence[Sequence[str]], scored: int, settings: Settings) -> str:
+def _signature(references: Sequence[Sequence[str]], scored: int, settings: Settings, by_character: bool) -> str:
     """Equal signatures mean comparable scores. The digest ignores image names and order."""
     texts = ["\t".join(sorted(map(str.strip, image))) for image in references]
     ordered = "\n".join([*sorted(texts[:scored]), "", *sorted(texts[scored:])])
     parts = {
         "featshard": version("featshard"),
-        "tokens": "ptb",
+        "tokens": "ptb,characters" if by_character else "ptb",
         "images": scored,
         "references": hashlib.sha256(ordered.encode(errors="replace")).hexdigest()[:12],
         "cider": f"D,frequencies={settings.frequencies}" if "cider" in settings.metrics else None,

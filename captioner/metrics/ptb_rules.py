@@ -33,16 +33,17 @@ _ABBREVIATION = (
 )
 ABBREVIATION = regex.compile(_ABBREVIATION)
 
+_ANY_APOSTROPHE = "['’‘‛`]"
 _LETTER = r"[\p{L}\p{M}]"
 _ALPHANUMERIC = r"[\p{L}\p{M}\p{Nd}]"
 _WORD = rf"{_LETTER}{_ALPHANUMERIC}*+(?:[.!?]{_LETTER}{_ALPHANUMERIC}*+)*"
-_PART = rf"(?:[dDoOlL]'{_ALPHANUMERIC})?{_ALPHANUMERIC}++"
+_PART = rf"(?:[dDoOlL]{_ANY_APOSTROPHE}{_ALPHANUMERIC})?{_ALPHANUMERIC}++"
 _COMPOUND = rf"{_PART}(?:[-_‐‑]{_PART})*"
 _DOTTED_COMPOUND = rf"[A-Za-z0-9][A-Za-z0-9.,]{{0,64}}+(?:-(?:[A-Za-z]\.{_INITIALS}\.|[A-Za-z0-9]+))+"
 _SLASHED_PART = r"[A-Za-z0-9]++(?:-[A-Za-z]+){0,2}"
 _CAPITALS_JOINED = r"[A-Z]++(?:[+&][A-Z]+)+"
-_CLITIC = r"'(?i:[smd]|re|ve|ll)"
-_NEGATION = r"(?i:n't)"
+_CLITIC = r"['’](?i:[smd]|re|ve|ll)"
+_NEGATION = rf"(?i:n{_ANY_APOSTROPHE}t)"
 _URL_BODY = r"""[^"<>|()]+[^"<>|.!?(){},-]"""
 
 # Group 1 is the token. What a pattern matches after it is context, which is scanned again.
@@ -54,15 +55,16 @@ _PATTERNS = (
     rf"([A-Za-z]*[A-MO-Za-mo-z]){_NEGATION}",
     rf"({_WORD})",
     # Words that own their apostrophe: rock 'n' roll, 'em, the '90s, O'Neil, ma'am.
-    r"(?i)('n'|'n$|'em|'till?|'cause|'[2-9]0s|'\d\d$|ol'|somethin'|dunkin'|c'mon|e'er|s'mores|li'l|[ldj]')",
-    rf"([A-HJ-XZn]'{_LETTER}{{2,}})",
-    rf"({_LETTER}+[aeiouyAEIOUY]['`][aeiouA-Z]{_LETTER}*)",
-    rf"([yY]'){_LETTER}",
+    r"(?i)(['’](?:n['’]|n$|em|till?|cause|[2-9]0s|\d\d$)|’n|(?:ol|somethin|dunkin|[ldj])['’]|c'mon|e'er|s'mores|li'l)",
+    rf"([A-HJ-XZn]{_ANY_APOSTROPHE}{_LETTER}{{2,}})",
+    rf"({_LETTER}+[aeiouyAEIOUY]{_ANY_APOSTROPHE}[aeiouA-Z]{_LETTER}*)",
+    rf"([yY]['’]){_LETTER}",
     rf"((?i:https?)://{_URL_BODY})",
     rf"((?:www\.)?(?:[a-z]{{1,63}}\.){{1,8}}(?:com|net|org|edu)/{_URL_BODY})",
     r"([A-Za-z0-9][\w.+-]{0,63}@(?:[\w-]+\.)*[\w-]+)",
     rf"(@[A-Za-z_][A-Za-z_0-9]*|#{_LETTER}+)",
     rf"({_CLITIC}|{_NEGATION})(?:[^A-Za-z]|$)",
+    rf"(?=’)({_CLITIC})",  # unlike a straight one, this cannot open a quotation
     r"(\d{1,2}[-/]\d{1,2}[-/]\d{2,4})",
     r"([-+]?(?:\d*+(?:[.:,]\d+)+|\d+))",
     r"((?:\d{1,4}-)?\d{1,4}[/⁄]\d{1,4})",
@@ -79,10 +81,15 @@ _PATTERNS = (
 RULES = tuple(regex.compile(pattern) for pattern in _PATTERNS)
 
 _ENTITIES = {"&amp;": "&", "&quot;": '"', "&apos;": "'", "&lt;": "<", "&gt;": ">", "&nbsp;": " "}
-_PLAIN_CHARACTERS = str.maketrans(
-    {"’": "'", "\N{SOFT HYPHEN}": ""} | dict.fromkeys("‘‛“”«»‹›–—―…", '"')  # all dropped like a quote
+_PLAIN_CHARACTERS = str.maketrans({"\N{SOFT HYPHEN}": ""} | dict.fromkeys("“”«»‹›–—―…", '"'))  # dropped like a quote
+# The toolkit keeps other scripts' punctuation as words. Here it goes, as in the vocabulary; English signs stay.
+_PUNCTUATION = regex.compile(r"""["`?!,:;]|''?|\.+|-{1,4}|(?![\x00-\x7f•·§¶†‡‰′″])\p{P}""")
+# The toolkit tells o’clock from o'clock. French and Italian elisions are straightened, as in the vocabulary.
+_ELISION = regex.compile(
+    r"(?<=\b(?i:[cdjlmnst]|\p{L}{0,6}(?:qu|ll)|un))(?<!\b\p{Lu}(?=’\p{Lu}))’(?!oeuvre)(?=(?i:[aeiouyhàâéèêîôœ]))"
 )
-_PUNCTUATION = regex.compile(r"""["`?!,:;]|''?|\.+|-{1,4}""")
+_CLITIC_TOKEN = regex.compile(f"{_CLITIC}|{_NEGATION}")
+_STRAIGHT_APOSTROPHES = str.maketrans("’‘‛", "'``")
 _SIGNS = {"£": "#", "€": "$", "¤": "$", "¢": "cents"}
 _FRACTIONS = {sign: unicodedata.normalize("NFKC", sign).replace("⁄", "/") for sign in "¼½¾⅓⅔"}
 _ROUND_BRACKETS = str.maketrans({"(": "-lrb-", ")": "-rrb-"})
@@ -92,7 +99,7 @@ _SPELLINGS = {"[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"} | _SIGNS |
 def plain_spelling(text: str) -> str:
     for entity, character in _ENTITIES.items():
         text = text.replace(entity, character)
-    return text.translate(_PLAIN_CHARACTERS)
+    return _ELISION.sub("'", unicodedata.normalize("NFC", text).translate(_PLAIN_CHARACTERS))
 
 
 def is_punctuation(token: str) -> bool:
@@ -100,4 +107,6 @@ def is_punctuation(token: str) -> bool:
 
 
 def treebank_spelling(token: str) -> str:
+    if _CLITIC_TOKEN.fullmatch(token):
+        return token.translate(_STRAIGHT_APOSTROPHES)
     return _SPELLINGS.get(token) or token.translate(_ROUND_BRACKETS)

@@ -22,6 +22,8 @@ CASES = {
     "A dog.The cat., too": "a dog.the cat. too",
     "A <unk> at 90° &amp; 50% of ½ 🐶": "a <unk> at 90 ° & 50 % of 1/2",
     "Собака, café, कुत्ता": "собака café कुत्ता",
+    "At two o’clock O’Neil’s rock ’n’ roll won’t, ma’am": "at two o’clock o’neil 's rock ’n’ roll wo n't ma’am",
+    "C’mon, ‘hors d’oeuvres’ in Hawai‘i • the ’90s": "c’mon hors d’oeuvres in hawai‘i • the ’90s",
     " . ": "",
 }
 
