@@ -9,7 +9,8 @@ _captions = click.option(
     required=True,
     type=PATH,
     metavar="FILE",
-    help="Karpathy or COCO JSON, a Flickr token file, or CSV, TSV or JSON Lines with image and caption.",
+    help="JSON (Karpathy's, COCO's or other), JSON Lines, CSV, TSV, Parquet, a Flickr token file, "
+    "or a folder with a .txt file for each image.",
 )
 _splits = click.option(
     "--splits",
@@ -23,11 +24,22 @@ _allow_unmatched = click.option(
     is_flag=True,
     help="Go on even if the store lacks more than a quarter of the caption file's images.",
 )
-ignore_folders_option = click.option(
+_image_column = click.option(
+    "--image-column", metavar="NAME", help="The column or key that names the image, if it is not found by itself."
+)
+_caption_column = click.option(
+    "--caption-column", metavar="NAME", help="The column or key with the captions, if it is not found by itself."
+)
+_ignore_folders = click.option(
     "--ignore-folders", is_flag=True, help="Match images by file name where the folders in their names differ."
 )
 
 
+def reading_options(command: Command) -> Command:
+    """Adds the parameters `image_column`, `caption_column` and `ignore_folders`."""
+    return _image_column(_caption_column(_ignore_folders(command)))
+
+
 def caption_options(command: Command) -> Command:
-    """Adds the parameters `captions`, `splits` and `allow_unmatched` of `load_dataset`."""
-    return _captions(_splits(_allow_unmatched(command)))
+    """Adds `captions`, `splits`, `allow_unmatched` and the reading options: parameters of `load_dataset`."""
+    return _captions(_splits(reading_options(_allow_unmatched(command))))

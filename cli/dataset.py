@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from featshard.cli.caption_options import caption_options, ignore_folders_option
+from featshard.cli.caption_options import caption_options
 from featshard.cli.figure_table import print_figures
 from featshard.cli.options import PATH, json_option
+from featshard.cli.output_options import overwrite_option
 
 if TYPE_CHECKING:
     from featshard.captioner.data.statistics import Statistics
@@ -15,43 +16,40 @@ if TYPE_CHECKING:
 
 @click.command("dataset")
 @caption_options
-@ignore_folders_option
-@click.option("--store", type=PATH, metavar="STORE", help="Count only the images of this store.")
+@click.option("--store", type=PATH, metavar="STORE", help="Count only this store's images, split as `train` would.")
 @click.option(
     "--min-count",
     type=click.IntRange(min=1),
-    default=5,
-    show_default=True,
-    help="How often a word must occur in the training split to enter the vocabulary.",
+    help="How often a word must occur in the training split to enter the vocabulary.  "
+    "[default: 5, or less for a small data set]",
 )
 @click.option("--plot", type=PATH, metavar="PNG", help="Draw the caption lengths.")
+@overwrite_option
 @json_option
-def command(store: Path | None, min_count: int, plot: Path | None, as_json: bool, **options: Any) -> None:
+def command(
+    store: Path | None, min_count: int | None, plot: Path | None, overwrite: bool, as_json: bool, **options: Any
+) -> None:
     """Print a caption data set's splits, vocabulary and top words."""
     from featshard.captioner.data import load_dataset
     from featshard.captioner.data.statistics import describe
     from featshard.cli.terminal import print_json
+    from featshard.store import FeatureStore
+    from featshard.store.outputs import Output
 
-    image_ids = None if store is None else _image_ids(store)
-    dataset = load_dataset(image_ids=image_ids, **options)
+    features = None if store is None else FeatureStore.open(store)
+    output = None if plot is None else Output(plot, overwrite=overwrite, photographs_of=features)
+    dataset = load_dataset(store=features, **options)
     for note in dataset.notes():
         click.echo(note, err=True)
     statistics = describe(dataset, min_count)
-    if plot is not None:
+    if output is not None:
         from featshard.captioner.data.length_plot import plot_lengths
 
-        plot_lengths(statistics, plot)
+        plot_lengths(statistics, output)
     if as_json:
         print_json(statistics)
     else:
         _print(statistics)
-
-
-def _image_ids(path: Path) -> list[str]:
-    from featshard.store import FeatureStore
-
-    with FeatureStore.open(path) as store:
-        return list(store.ids())
 
 
 def _print(statistics: "Statistics") -> None:

@@ -1,11 +1,11 @@
 """`featshard evaluate`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from featshard.cli.caption_options import ignore_folders_option
+from featshard.cli.caption_options import reading_options
 from featshard.cli.figure_table import print_figures
 from featshard.cli.options import PATH, json_option
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 )
 @click.option("--resamples", default=1000, show_default=True, help="For the bootstrap; 0 turns it off.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For the bootstrap.")
-@ignore_folders_option
+@reading_options
 @json_option
 def command(
     results: Path,
@@ -49,16 +49,16 @@ def command(
     frequencies: Literal["scored", "all"],
     resamples: int,
     seed: int,
-    ignore_folders: bool,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Score captions against references.
 
-    RESULTS is a .jsonl, .csv or COCO .json file with one caption for each image. With a SECOND
-    file for the same images, the two are compared by a paired bootstrap.
+    RESULTS is a caption file with one caption for each image. With a SECOND file for the same
+    images, the two are compared by a paired bootstrap. A chosen column is used in each file that has it.
     """
-    from featshard.captioner.data import read_caption_file
-    from featshard.captioner.metrics import Settings, compare, evaluate, read_results
+    from featshard.captioner.metrics import Settings, compare, evaluate
+    from featshard.captioner.metrics.result_files import read_for_scoring
     from featshard.cli.terminal import print_json
     from featshard.store.errors import FeatshardError
 
@@ -66,16 +66,15 @@ def command(
         settings = Settings(tuple(metrics.lower().replace(",", " ").split()), frequencies, resamples, seed)
     except FeatshardError as error:
         raise click.UsageError(str(error)) from error
-    file = read_caption_file(references)
-    captions = read_results(results, file, ignore_folders=ignore_folders)
+    file, systems = read_for_scoring(references, [results] if second is None else [results, second], **options)
+    for note in file.notes:
+        click.echo(f"{references}: {note}", err=True)
     outcome: Report | Comparison
     if second is None:
-        outcome = report = evaluate(captions, file.references(), settings)
+        outcome = report = evaluate(systems[0], file.references(), settings)
         rows = _report_rows(report)
     else:
-        outcome = compare(
-            captions, read_results(second, file, ignore_folders=ignore_folders), file.references(), settings
-        )
+        outcome = compare(systems[0], systems[1], file.references(), settings)
         report, rows = outcome.first, _comparison_rows(outcome)
     for warning in report.warnings:
         click.echo(f"Warning: {warning}", err=True)

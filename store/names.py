@@ -80,7 +80,7 @@ class NameFinder:
         self._images, self._source, self._ignore_folders = dict.fromkeys(images), source, ignore_folders
 
     def find(self, name: str, asked_by: object) -> str | None:
-        found = [name] if name in self._images else self._fitting(name)
+        found = [name] if name in self._images else self.fitting(name)
         if not found and self._ignore_folders:
             found = self._fitting_end(name)
         if len(found) > 1:
@@ -107,20 +107,20 @@ class NameFinder:
     def folder_advice(self, unmatched: Iterable[str]) -> str:
         """A sentence for the end of a message, if only their folders keep some of these names from an image."""
         for name in () if self._ignore_folders else unmatched:
-            if not self._fitting(name) and (found := self._fitting_end(name)):
+            if not self.fitting(name) and (found := self._fitting_end(name)):
                 return (
                     f" Only the file names of {quoted(name)} and {quoted(found[0])} agree. "
                     "If they are the same image, pass --ignore-folders."
                 )
         return ""
 
-    def _fitting(self, name: str) -> list[str]:
+    def fitting(self, name: str) -> list[str]:
         ends = list(_ends(_key(name)))
         keys = [ends[0], *((end,) for end in ends[1:]), coco_number(name)]
         return closest(name, (image for key in keys for image in self._index.get(key, ())))
 
     def _fitting_end(self, name: str) -> list[str]:
-        return next(filter(None, map(self._fitting, _ends(as_path(name)))), [])
+        return next(filter(None, map(self.fitting, _ends(as_path(name)))), [])
 
     @cached_property
     def _index(self) -> dict[object, list[str]]:

@@ -2,7 +2,8 @@
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
 from featshard.captioner.data.dataset import CaptionedImage, Dataset, MatchReport, load_dataset
-from featshard.captioner.data.splits import SPLITS, Split, SplitSource
+from featshard.captioner.data.split_labels import SPLITS, Split
+from featshard.captioner.data.splits import SplitSource
 from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.captioner.data.words import split_words
 

@@ -7,12 +7,16 @@ from itertools import chain, compress, islice
 from os import PathLike
 from pathlib import Path
 
-from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
-from featshard.captioner.data.splits import SPLITS, Split, SplitSource, assign_splits
-from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
+from featshard.captioner.data.caption_file import CaptionFile, read_with_choice
+from featshard.captioner.data.columns import Choice
+from featshard.captioner.data.matching import match_images
+from featshard.captioner.data.split_labels import SPLITS, Split
+from featshard.captioner.data.splits import SplitSource, assign_splits, without_leaks
+from featshard.captioner.data.unspaced import is_unspaced, spaced
+from featshard.captioner.data.vocabulary import Vocabulary, fitted_min_count
 from featshard.captioner.data.words import Caption, split_words
-from featshard.store.errors import FeatshardError
-from featshard.store.names import NameFinder, by_spelling
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.names import by_spelling
 from featshard.store.wording import counted, examples
 
 MAX_UNMATCHED_SHARE = 0.25
@@ -42,6 +46,8 @@ class MatchReport:
     images_in_no_list: tuple[str, ...]
     listed_without_captions: tuple[str, ...]
     empty_captions: int
+    flagged_captions: int  # marked in the file as rejected or precanned
+    copies_of_held_out: tuple[str, ...]  # listed for training or validation, and the same as a later split's image
 
     def notes(self) -> list[str]:
         lost_captions = counted(self.captions_without_image, "caption")
@@ -50,6 +56,7 @@ class MatchReport:
             "Images without captions": self.images_without_captions,
             "Images in no split list": self.images_in_no_list,
             "Listed images that the caption file lacks": self.listed_without_captions,
+            "Copies of validation or test images in another split": self.copies_of_held_out,
         }
         notes = [f"{what}: {len(names):,} left out ({examples(names)})." for what, names in named.items() if names]
         if self.empty_captions:
@@ -62,6 +69,7 @@ class Dataset:
     images: tuple[CaptionedImage, ...]  # sorted by id
     split_source: SplitSource
     report: MatchReport
+    remarks: tuple[str, ...] = ()  # on how the file was read
 
     def split(self, split: Split) -> list[CaptionedImage]:
         return [image for image in self.images if image.split == split]
@@ -69,8 +77,13 @@ class Dataset:
     def word_counts(self, split: Split) -> Counter[str]:
         return Counter(chain.from_iterable(caption for image in self.split(split) for caption in image.captions))
 
-    def vocabulary(self, min_count: int = DEFAULT_MIN_COUNT) -> Vocabulary:
-        """The words that occur at least `min_count` times in the training split."""
+    def min_count(self) -> int:
+        """5, or less for a small data set."""
+        return fitted_min_count(self.word_counts("train"), sum(len(image.captions) for image in self.split("train")))
+
+    def vocabulary(self, min_count: int | None = None) -> Vocabulary:
+        """The words that occur at least `min_count` times in the training split. By default, that fits the data."""
+        min_count = self.min_count() if min_count is None else min_count
         vocabulary = Vocabulary.from_counts(self.word_counts("train"), min_count)
         if not vocabulary.words:
             raise FeatshardError(
@@ -81,10 +94,8 @@ class Dataset:
 
     def notes(self) -> list[str]:
         """Lines for the user: where the splits came from, and what was left out."""
-        notes = [f"Splits come from {_SPLIT_SOURCES[self.split_source]}.", *self.report.notes()]
+        notes = [f"Splits come from {_SPLIT_SOURCES[self.split_source]}.", *self.remarks, *self.report.notes()]
         notes += [f"The {split} split is empty." for split in SPLITS if not self.split(split)]
-        if sum(len(image.captions[0]) == 1 for image in self.images) > len(self.images) / 2:
-            notes.append("Most captions are one word. In a language without spaces, put spaces between words.")
         return notes
 
 
@@ -93,38 +104,49 @@ def load_dataset(
     splits: str | PathLike[str] | None = None,
     image_ids: Iterable[str] | None = None,
     *,
+    store: FeatureStore | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
     allow_unmatched: bool = False,
     ignore_folders: bool = False,
+    first_rules: bool = False,
 ) -> Dataset:
-    """Read a caption file, split it, and keep the images that are among `image_ids`, if given.
+    """Read a caption file, split it, and keep the images that are in `store` or among `image_ids`, if given.
 
-    It is an error if more than a quarter of the file's images are not, unless `allow_unmatched`.
+    It is an error if more than a quarter of the file's images are not, unless `allow_unmatched`. The store tells
+    which images are copies, and these never lie in different splits.
+
+    `first_rules` is for resuming a run of version 0.1, which split by name alone, kept flagged captions, and
+    cut words only at spaces and punctuation.
     """
-    file = read_caption_file(captions)
+    file = read_with_choice(Path(captions), Choice(image_column, caption_column, keeps_flagged=first_rules))
     assignment = assign_splits(file, None if splits is None else Path(splits), ignore_folders)
     if image_ids is None:
-        image_ids = (spellings[0] for spellings in by_spelling(file.images))
+        image_ids = (spellings[0] for spellings in by_spelling(file.images)) if store is None else store.ids()
     known = dict.fromkeys(image_ids)
-    finder = NameFinder(known, "the store", ignore_folders=ignore_folders)
-    matches = finder.match(file.images, file.path)
-    matched_names = set(chain.from_iterable(matches.values()))
-    missing = tuple(name for name in file.images if name not in matched_names)
+    matches, missing, advice = match_images(file, known, store, ignore_folders)
     lacking, wanted = [name for name in missing if name in assignment.splits], len(assignment.splits)
     if len(lacking) == wanted or (len(lacking) > MAX_UNMATCHED_SHARE * wanted and not allow_unmatched):
         way_out = "\nIf the store is meant to hold only some of them, pass --allow-unmatched." * (len(lacking) < wanted)
         raise FeatshardError(
-            f"{file.path}: {len(lacking):,} of {counted(wanted, 'image')} are not in the store."
-            f"{finder.folder_advice(lacking)}\n"
+            f"{file.path}: {len(lacking):,} of {counted(wanted, 'image')} are not in the store.{advice}\n"
             f"  The file names {examples(lacking)}.\n  The store has {examples(known)}.{way_out}"
         )
 
-    split_of = {
+    split_of = by_name = {
         image_id: split
         for image_id, names in sorted(matches.items())
         if (split := _one_split(file, names, assignment.splits))
     }
+    if store is not None and not first_rules:
+        split_of = without_leaks(by_name, assignment.source, lambda image: store.image(image).digest)
+    remarks = [*file.notes, *filter(None, [advice.strip()])]
+    if moved := [image for image, split in split_of.items() if split != by_name[image]]:
+        remarks.append(f"Copies of another image: {len(moved):,} joined its split ({examples(moved)}).")
     texts = [[text for name in matches[image_id] for text in file.images[name].captions] for image_id in split_of]
-    tokenized = split_words(chain.from_iterable(texts))
+    if by_character := not first_rules and is_unspaced(chain.from_iterable(texts)):
+        remarks.append("The captions have no spaces between words, so each character counts as a word.")
+    tokenized = split_words(spaced(text) if by_character else text for text in chain.from_iterable(texts))
     images = []
     for (image_id, split), written in zip(split_of.items(), texts, strict=True):
         words = tuple(islice(tokenized, len(written)))
@@ -133,16 +155,19 @@ def load_dataset(
     if not images:
         raise FeatshardError(f"{file.path}: no image has a caption with a word in it.")
 
-    unlisted = matches.keys() - split_of.keys()
+    unlisted = matches.keys() - by_name.keys()
+    copies = by_name.keys() - split_of.keys()
     report = MatchReport(
         missing_images=missing,
         captions_without_image=sum(len(file.images[name].captions) for name in missing),
-        images_without_captions=tuple(sorted(known.keys() - unlisted - {image.id for image in images})),
+        images_without_captions=tuple(sorted(known.keys() - unlisted - copies - {image.id for image in images})),
         images_in_no_list=tuple(sorted(unlisted)),
         listed_without_captions=assignment.unknown_listed,
         empty_captions=sum(map(len, texts)) - sum(len(image.captions) for image in images),
+        flagged_captions=sum(entry.flagged for entry in file.images.values()),
+        copies_of_held_out=tuple(sorted(copies)),
     )
-    return Dataset(tuple(images), assignment.source, report)
+    return Dataset(tuple(images), assignment.source, report, tuple(remarks))
 
 
 def _one_split(file: CaptionFile, names: list[str], splits: dict[str, Split]) -> Split | None:

@@ -1,77 +1,33 @@
-"""Karpathy's JSON, COCO's caption JSON, and lists or lines of objects with an image and a caption."""
+"""Finds the records of a JSON or JSON Lines file by its shape."""
 
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-
-from featshard.captioner.data.records import FormatError, Record, as_text, find_columns
-from featshard.store.wording import examples
-
-Shape = TypeVar("Shape")
+from featshard.captioner.data.cells import IMAGE_FILE, FormatError, as_text
+from featshard.captioner.data.columns import FILE_COLUMNS, Choice, Columns, check_choice, column_key, named_columns
+from featshard.captioner.data.records import Record, RowReader, Texts, add_captions
+from featshard.captioner.data.split_labels import SPLIT_OF_LABEL
+from featshard.store.wording import examples, quoted
 
 _JSON_LINES_START = re.compile(r"\s*+\{.*\}[ \t]*+\n\s*+\S")
+_RECORD_KEYS = ("annotations", "images", "data")  # best first
+_DEEPEST_WRAPPING = 4
 
 
-# Typed shapes let the parser skip what is not needed, such as Karpathy's millions of tokens.
-class _Sentence(msgspec.Struct, gc=False):
-    raw: str
-
-
-class _KarpathyImage(msgspec.Struct, gc=False):
-    filename: str
-    split: str
-    sentences: list[_Sentence]
-    filepath: str = ""
-    cocoid: int | None = None
-    imgid: int | None = None
-
-
-class _Karpathy(msgspec.Struct):
-    images: list[_KarpathyImage]
-
-
-class _CocoImage(msgspec.Struct, gc=False):
-    id: int | str
-    file_name: str = ""
-
-
-class _CocoAnnotation(msgspec.Struct, gc=False):
-    image_id: int | str
-    caption: str
-
-
-class _Coco(msgspec.Struct):
-    annotations: list[_CocoAnnotation]
-    images: list[_CocoImage] = []
-
-
-def read_json(text: str) -> Iterator[Record]:
+def read_json(text: str, reader: RowReader) -> Iterator[Record]:
     if _JSON_LINES_START.match(text):
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield _record(_parse(line, number), f"line {number}")
-    elif text.lstrip().startswith("["):
-        for number, item in enumerate(_parse(text), 1):
-            yield _record(item, f"item {number}")
+                yield reader.of_object(_parse(line, number), f"line {number}")
     else:
-        keys = set(_decode(text, dict[str, msgspec.Raw], "not a valid JSON object"))
-        if "annotations" in keys:
-            yield from _coco_records(_decode(text, _Coco, "not COCO's caption format"))
-        elif "images" in keys:
-            fault = "neither COCO's caption format (it has no 'annotations') nor Karpathy's"
-            yield from map(_karpathy_record, _decode(text, _Karpathy, fault).images)
-        else:
-            yield _record(_parse(text), "the object")
+        yield from _records(_parse(text), reader, "", 0)
 
 
 def _parse(text: str, first_line: int = 1) -> Any:
-    """Unlike msgspec, this takes the NaN that Python writes for a missing score."""
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         where = f"line {first_line + error.lineno - 1}, column {error.colno}"
         raise FormatError(f"not valid JSON at {where}: {error.msg}.") from error
@@ -79,47 +35,125 @@ def _parse(text: str, first_line: int = 1) -> Any:
         raise FormatError(f"not valid JSON: {error}") from error
 
 
-def _decode(text: str, shape: type[Shape], fault: str) -> Shape:
-    try:
-        return msgspec.json.decode(text, type=shape, strict=False)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise FormatError(f"{fault}: {error}") from error
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if content[key] is not value and content[key] != value:
+                raise FormatError(f"one object has the key {quoted(key)} twice. Give it one list instead.")
+    if "raw" in content:
+        content.pop("tokens", None)  # Karpathy's millions of words would triple the memory
+    return content
 
 
-def _karpathy_record(image: _KarpathyImage) -> Record:
-    name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
-    declared_id = image.imgid if image.cocoid is None else image.cocoid
-    return Record(name, [sentence.raw for sentence in image.sentences], image.split.strip(), as_text(declared_id))
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-def _coco_records(coco: _Coco) -> Iterator[Record]:
+def _records(content: Any, reader: RowReader, under: str, depth: int) -> Iterator[Record]:
+    """`under` names the keys that led here, for messages."""
+    if isinstance(content, list):
+        yield from (reader.of_object(item, f"item {number}{under}") for number, item in enumerate(content, 1))
+        return
+    if not isinstance(content, dict) or depth > _DEEPEST_WRAPPING:
+        raise FormatError(f"found no list or object of captions{under}.")
+    nested = [key for key, value in content.items() if isinstance(value, dict) or _is_table(value)]
+    if splits := [key for key in nested if key.casefold() in SPLIT_OF_LABEL]:
+        _note_passed_over(splits, content, reader)
+        for key in splits:
+            for record in _records(content[key], reader, f" of {key!r}{under}", depth + 1):
+                yield record._replace(split=record.split or key)
+    elif _is_row(content, reader):
+        yield from _of_row_or_columns(content, reader, under)
+    elif keys := _keys_of_records(content, nested):
+        _note_passed_over(keys, content, reader)
+        has_lookup = "images" not in keys and _is_table(content.get("images"))
+        names = _names_by_id(content["images"], reader) if has_lookup else {}
+        for key in keys:
+            for record in _records(content[key], reader, f" of {key!r}{under}", depth + 1):
+                name = names.get(record.declared_id)
+                yield Record([name], *record[1:]) if name else record
+    else:
+        for key, value in content.items():
+            yield from _filed_under(key, value, reader)
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, list) and (not value or isinstance(value[0], dict))
+
+
+def _columns_of(value: object) -> Columns:
+    """Those of a table's first row."""
+    first = value[0] if isinstance(value, list) and value else None
+    return named_columns(list(first) if isinstance(first, dict) else [], Choice())
+
+
+def _is_row(content: dict[str, Any], reader: RowReader) -> bool:
+    """Whether its keys are those of columns, and not the names of images or of tables."""
+    keys = [key for key, value in content.items() if not (_is_table(value) and column_key(key) in _RECORD_KEYS)]
+    return len(keys) == len(content) and named_columns(keys, reader.choice).image is not None
+
+
+def _keys_of_records(content: dict[str, Any], nested: list[str]) -> list[str]:
+    """Where the records are, beside keys such as `info` or `licenses`. None, if the keys are images' names."""
+    usual = [key for wanted in _RECORD_KEYS for key in nested if key.casefold() == wanted]
+    if usual and usual[0].casefold() == "annotations":
+        return usual[:1]
+    tables = [key for key in nested if not (key.isdecimal() or IMAGE_FILE.fullmatch(key))]
+    with_images = [key for key in tables if _columns_of(content[key]).image is not None]
+    captioned = [key for key in with_images if _columns_of(content[key]).captions]
+    return [key for key in usual if key in captioned][:1] or captioned or usual[:1] or with_images
+
+
+def _note_passed_over(read: list[str], content: dict[str, Any], reader: RowReader) -> None:
+    if captioned := sorted(key for key in content.keys() - read if _columns_of(content[key]).captions):
+        reader.notes.append(f"The lists under {examples(captioned)} were passed over.")
+
+
+def _of_row_or_columns(content: dict[str, Any], reader: RowReader, under: str) -> Iterator[Record]:
+    """pandas and Hugging Face write a table as one list, or one object by row number, for each column."""
+    values = list(content.values())
+    if all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+        rows = [{key: column[number] for key, column in content.items()} for number in values[0]]
+    elif all(isinstance(value, list) for value in values):
+        if len(set(map(len, values))) > 1:
+            raise FormatError(f"the lists under {examples(content)} are not equally long.")
+        rows = [dict(zip(content, row, strict=True)) for row in zip(*values, strict=True)]
+    else:
+        rows = [content]
+    return _records(rows, reader, under, 0)
+
+
+def _names_by_id(images: Any, reader: RowReader) -> dict[str, str]:
+    """COCO's format keeps the file names in a table of their own. The chosen image column may be one of its."""
+    chosen = reader.choice.image_column
+    wanted = FILE_COLUMNS if chosen is None else (column_key(chosen),)
     names: dict[str, str] = {}
-    for image in coco.images:
-        if names.setdefault(str(image.id), image.file_name) != image.file_name:
-            both = examples([names[str(image.id)], image.file_name])
-            raise FormatError(f"two images have the id {image.id!r}: {both}.")
-    for annotation in coco.annotations:
-        image_id = str(annotation.image_id)
-        yield Record(names.get(image_id) or image_id, [annotation.caption], declared_id=image_id)
+    keys: dict[str, str] = {}
+    for number, image in enumerate(images, 1):
+        if not isinstance(image, dict):
+            raise FormatError(f"item {number} of 'images' must be an object.")
+        row = {keys.get(key) or keys.setdefault(key, column_key(key)): value for key, value in image.items()}
+        image_id = as_text(row.get("id", row.get("imageid")))
+        name = as_text(next((row[key] for key in wanted if key in row), None))
+        if image_id and names.setdefault(image_id, name) != name:
+            raise FormatError(f"two images have the id {image_id}: {examples([names[image_id], name])}.")
+    if any(names.values()):
+        reader.choice = reader.choice._replace(image_column=None)
+    return names
 
 
-_columns_of_keys = lru_cache(maxsize=64)(find_columns)
-
-
-def _record(item: object, where: str) -> Record:
-    if not isinstance(item, dict):
-        raise FormatError(f"{where} must be an object with the keys 'image' and 'caption'.")
-    columns = _columns_of_keys(tuple(item))
-    if columns is None:
-        raise FormatError(f"{where} needs the keys 'image' and 'caption', and has {examples(item)}.")
-    values = list(item.values())
-    image = values[columns.image]
-    if type(image) not in (str, int, float) or not as_text(image):
-        raise FormatError(f"{where}: the image must be a name or a number.")
-    captions = []
-    for value in (values[index] for index in columns.captions):
-        for caption in (value or [""]) if isinstance(value, list) else [value]:
-            if not isinstance(caption, str | None):
-                raise FormatError(f"{where}: a caption must be text or a list of texts.")
-            captions.append(caption or "")
-    return columns.record(values, as_text(image), captions)
+def _filed_under(key: str, value: object, reader: RowReader) -> Iterator[Record]:
+    if not key.strip():
+        raise FormatError("a key names no image.")
+    if isinstance(value, dict) or (isinstance(value, list) and value and _is_table(value)):
+        for item in value if isinstance(value, list) else [value]:
+            yield reader.of_object(item, quoted(key), key.strip())
+        return
+    check_choice(reader.choice)
+    captions: Texts = []
+    try:
+        add_captions(value, captions)
+    except FormatError as error:
+        raise FormatError(
+            f"found no table of captions, and {quoted(key)} is not an image's name with its captions."
+        ) from error
+    yield Record([key.strip()], captions, declared_id=key.strip())

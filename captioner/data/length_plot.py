@@ -1,19 +1,18 @@
 """Draws the distribution of caption lengths."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from featshard.captioner.data.statistics import Statistics
 from featshard.store.errors import FeatshardError
+from featshard.store.outputs import Output
 
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def plot_lengths(statistics: Statistics, path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise FeatshardError(f"{path}: the plot's name must end in one of {', '.join(_FORMATS)}.")
+def plot_lengths(statistics: Statistics, output: Output) -> None:
+    if output.path.suffix.lower() not in _FORMATS:
+        raise FeatshardError(f"{output.path}: the plot's name must end in one of {', '.join(_FORMATS)}.")
     figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     for name, split in statistics.splits.items():
@@ -26,4 +25,5 @@ def plot_lengths(statistics: Statistics, path: Path) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path)
+    with output.draft() as draft:
+        figure.savefig(draft)

@@ -2,31 +2,21 @@
 
 import hashlib
 import re
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from featshard.captioner.data.caption_file import CaptionFile
+from featshard.captioner.data.split_labels import SPLIT_OF_LABEL, SPLITS, Split
 from featshard.captioner.data.text_file import read_text
 from featshard.store.errors import FeatshardError
 from featshard.store.names import NameFinder, as_path, file_name, stem_number, without_extension
 from featshard.store.wording import examples, quoted
 
-Split = Literal["train", "val", "test"]
 SplitSource = Literal["file", "lists", "hash"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
-_LABELS: dict[str, Split] = {
-    "train": "train",
-    "training": "train",
-    "restval": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "test": "test",
-    "testing": "test",
-}
-_LIST_NAME = re.compile(rf"(?:flickr_?\d+k\.)?({'|'.join(_LABELS)})(?:images)?\.txt")
+_LIST_NAME = re.compile(rf"(?:flickr_?\d+k\.)?({'|'.join(SPLIT_OF_LABEL)})(?:images)?\.txt")
 _SPLIT_BY_TENTH: tuple[Split, ...] = ("test", "val", *("train",) * 8)
 
 
@@ -44,6 +34,22 @@ def assign_splits(file: CaptionFile, lists_folder: Path | None, ignore_folders: 
     return Assignment("hash", {name: _from_hash(name) for name in file.images})
 
 
+def without_leaks(splits: dict[str, Split], source: SplitSource, content: Callable[[str], bytes]) -> dict[str, Split]:
+    """With each photograph in one split. A hash gives all copies the split of the first. The user's own splits are
+    not changed: a test image's copies are left out of the other two, and a validation image's out of training."""
+    copies = defaultdict(list)
+    for image in splits:
+        copies[content(image)].append(image)
+    kept: dict[str, Split] = {}
+    for images in copies.values():
+        if source == "hash":
+            kept |= dict.fromkeys(images, splits[images[0]])
+        else:
+            most_held_out = max((splits[image] for image in images), key=SPLITS.index)
+            kept |= {image: most_held_out for image in images if splits[image] == most_held_out}
+    return {image: kept[image] for image in splits if image in kept}
+
+
 def _from_hash(name: str) -> Split:
     """Of what stays the same when an image is moved, converted, or renamed from COCO 2014 to 2017."""
     stem = without_extension(file_name(as_path(name.casefold())))
@@ -54,7 +60,7 @@ def _from_hash(name: str) -> Split:
 
 def _from_labels(file: CaptionFile, name: str) -> Split:
     labels = file.images[name].split_labels
-    splits = {_LABELS.get(label.casefold()) for label in labels}
+    splits = {SPLIT_OF_LABEL.get(label.casefold()) for label in labels}
     if len(splits) == 1 and (split := splits.pop()):
         return split
     raise FeatshardError(
@@ -92,7 +98,7 @@ def _find_lists(folder: Path) -> dict[Path, Split]:
     by_label: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         if match := _LIST_NAME.fullmatch(path.name.casefold()):
-            label = match[1] if match[1] == "restval" else _LABELS[match[1]]
+            label = match[1] if match[1] == "restval" else SPLIT_OF_LABEL[match[1]]
             if by_label.setdefault(label, path) != path:
                 raise FeatshardError(
                     f"{folder}: both {by_label[label].name} and {path.name} could be the {label} list. Keep one."
@@ -102,4 +108,4 @@ def _find_lists(folder: Path) -> dict[Path, Split]:
             f"{folder}: found no list of training images. Expected train.txt, val.txt and test.txt, "
             "or Flickr_8k.trainImages.txt, Flickr_8k.devImages.txt and Flickr_8k.testImages.txt."
         )
-    return {path: _LABELS[label] for label, path in by_label.items()}
+    return {path: SPLIT_OF_LABEL[label] for label, path in by_label.items()}

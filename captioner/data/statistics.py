@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from featshard.captioner.data.dataset import Dataset
-from featshard.captioner.data.splits import SPLITS, Split, SplitSource
-from featshard.captioner.data.vocabulary import DEFAULT_MIN_COUNT, Vocabulary
+from featshard.captioner.data.split_labels import SPLITS, Split
+from featshard.captioner.data.splits import SplitSource
+from featshard.captioner.data.vocabulary import Vocabulary
 
 _TOP_WORDS = 20
 
@@ -31,7 +32,8 @@ class Statistics:
     left_out: dict[str, int]
 
 
-def describe(dataset: Dataset, min_count: int = DEFAULT_MIN_COUNT) -> Statistics:
+def describe(dataset: Dataset, min_count: int | None = None) -> Statistics:
+    min_count = min_count or dataset.min_count()
     counts = {split: dataset.word_counts(split) for split in SPLITS}
     vocabulary = Vocabulary.from_counts(counts["train"], min_count)
     ranked = Vocabulary.from_counts(counts["train"], min_count=1).words

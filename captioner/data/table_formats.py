@@ -1,11 +1,13 @@
-"""CSV, TSV, the Kaggle files and Flickr's token files."""
+"""Reads tables of text: CSV, TSV, and token files with a name and a caption on each line."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from featshard.captioner.data.records import Columns, FormatError, Record, column_key, find_columns
+from featshard.captioner.data.cells import IMAGE_FILE, IMAGE_SUFFIX, FormatError
+from featshard.captioner.data.columns import Choice, Columns, column_key, named_columns
+from featshard.captioner.data.records import Record, RowReader, record
 from featshard.store.wording import counted, quoted
 
 _DELIMITERS = "\t,;|"
@@ -13,67 +15,104 @@ _DELIMITERS = "\t,;|"
 _UNQUOTED_DELIMITERS = "\t|"
 _MAX_LINES_ABOVE_HEADER = 100
 
-_IMAGE_NAME = r"(?:\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|hei[cf])(?:\.\d+)?)"
-_FIRST_CELL_OF_DATA = re.compile(rf".*(?:{_IMAGE_NAME}(?:#\d+)?|\S#\d+)", re.IGNORECASE)
-_SWALLOWED_ROW = re.compile(rf"{_IMAGE_NAME}(?:#\d+)?[{_DELIMITERS}]|\n\d+[\t;|]|\n\d+,\D", re.IGNORECASE)
-_CAPTION_NUMBER = re.compile(r"#\d+$")
+_CAPTION_NUMBER = re.compile(r"(?:#[a-z]+)?#\d+$")
+_SWALLOWED_ROW = re.compile(rf"{IMAGE_SUFFIX}(?:#\d+)?[{_DELIMITERS}]|\n\d+[\t;|]|\n\d+,\D", re.IGNORECASE)
 _NUMBER_THEN_CAPTION = re.compile(r"(\d+)\s+(.+)")
 _PROTECTED_FORMULAS = ("'=", "'+", "'-", "'@")
 
 
 class _Layout(NamedTuple):
     delimiter: str
-    header: list[str]
-    columns: Columns
+    header: list[str]  # the columns' numbers, if the file has no header
     first_row: int
+    has_header: bool = True
 
 
-def read_table(text: str) -> Iterator[Record]:
+def read_table(text: str, reader: RowReader) -> Iterator[Record]:
     lines = text.split("\n")
-    layout = _find_layout(lines)
-    columns = layout.columns
+    layout = _find_layout(lines, reader.choice)
     keys = [column_key(name) for name in layout.header]
     number_column = keys.index("commentnumber") if "commentnumber" in keys else None
-    for line, cells in _rows(lines, layout):
+    columns = None
+    for line, cells in _spaced_rows(lines, layout) if layout.delimiter == " " else _rows(lines, layout):
         if cells == layout.header:  # files joined end to end
             continue
+        columns = columns or _columns(layout, cells, reader)
         if number_column is not None:
             _mend_missing_separator(cells, number_column, columns.captions[0])
-        _check_row(line, cells, layout)
-        cells += [""] * (len(layout.header) - len(cells))
-        image = _CAPTION_NUMBER.sub("", _unprotected(cells[columns.image]))
-        if not image:
+        _check_row(line, cells, layout, columns)
+        cells = [_unprotected(cell) for cell in cells] + [""] * (len(layout.header) - len(cells))
+        image = columns.image or 0
+        cells[image] = _CAPTION_NUMBER.sub("", cells[image])
+        if not cells[image]:
             raise FormatError(f"line {line} names no image.")
-        captions = [_unprotected(cells[index]) for index in columns.captions]
-        if len(captions) > 1:  # one column for each caption: an image may have fewer than the others
-            captions = [caption for caption in captions if caption] or [""]
-        yield columns.record(cells, image, captions)
+        yield record(cells, columns, f"line {line}")
 
 
-def _find_layout(lines: Sequence[str]) -> _Layout:
-    """The first header row; or, with no header, the first row of an image and a caption."""
+def _columns(layout: _Layout, cells: list[str], reader: RowReader) -> Columns:
+    cells = [_CAPTION_NUMBER.sub("", cell) for cell in cells[: len(layout.header)]]
+    if not layout.has_header:
+        # Beside the image there must be only one text: a second may be the rest of a caption with a comma.
+        image = next((index for index, cell in enumerate(cells) if IMAGE_FILE.fullmatch(cell)), 0)
+        texts = [
+            index for index, cell in enumerate(cells) if index != image and (len(cells) == 2 or not cell.isdecimal())
+        ]
+        if len(texts) != 1 and reader.choice.caption_column is None:
+            raise FormatError(
+                f"found no header, and its first row has {counted(len(cells), 'field')}. Put a caption that holds "
+                f"{layout.delimiter!r} in quotes, or give the number of its column with --caption-column."
+            )
+        reader.choice = Choice(
+            reader.choice.image_column or str(image + 1), reader.choice.caption_column or str(texts[0] + 1)
+        )
+    return reader.columns(tuple(layout.header), cells)
+
+
+def _find_layout(lines: Sequence[str], choice: Choice) -> _Layout:
+    """The first header with known names; or else the first row with an image, under a header if it has one."""
     top = [(index, line) for index, line in enumerate(lines[:_MAX_LINES_ABOVE_HEADER]) if line.strip()]
-    only_titles_above = dict.fromkeys(_DELIMITERS, True)
+    above: dict[str, _Layout] = {}
+    by_shape = partly_named = None
     for index, line in top:
         for delimiter in _DELIMITERS:
             cells = _header_cells(line, delimiter)
             if len(cells) < 2:
                 continue
-            if _FIRST_CELL_OF_DATA.fullmatch(cells[0]):
-                if len(cells) == 2 and only_titles_above[delimiter]:
-                    return _Layout(delimiter, ["image", "caption"], Columns(0, (1,)), index)
-                raise _no_header(top[0][1])
-            if columns := find_columns(cells):
-                return _Layout(delimiter, cells, columns, index + 1)
-            only_titles_above[delimiter] = False
-    raise _no_header(top[0][1] if top else "")
-
-
-def _no_header(first_line: str) -> FormatError:
-    return FormatError(
-        "found no header with the columns 'image' and 'caption' (separated by commas, semicolons, tabs "
-        f"or |). The file begins {quoted(first_line)}."
+            if any(map(_names_image, cells)):
+                numbered = _Layout(delimiter, [str(number + 1) for number in range(len(cells))], index, False)
+                by_shape = by_shape or above.get(delimiter, numbered)
+                if _names_image(cells[0]):
+                    return by_shape
+                break
+            above[delimiter] = _Layout(delimiter, cells, index + 1)
+            found = [named_columns(cells, each) for each in dict.fromkeys([choice, choice._replace(image_column=None)])]
+            if any(columns.image is not None and columns.captions for columns in found):
+                return above[delimiter]
+            if any(columns.image is not None or columns.captions for columns in found):
+                partly_named = partly_named or above[delimiter]
+        else:
+            if not partly_named and len(words := line.split()) > 1 and _names_image(words[0]):
+                return _Layout(" ", ["1", "2"], index, False)
+    if layout := by_shape or partly_named:
+        return layout
+    raise FormatError(
+        "found no header with the columns 'image' and 'caption' (separated by commas, semicolons, tabs or |). "
+        f"The file begins {quoted(top[0][1] if top else '')}. "
+        "Name other columns with --image-column and --caption-column."
     )
+
+
+def _names_image(cell: str) -> bool:
+    name = _CAPTION_NUMBER.sub("", cell)
+    return bool(IMAGE_FILE.fullmatch(name)) or (name != cell and name[-1:].strip() != "")
+
+
+def _spaced_rows(lines: Sequence[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(lines[layout.first_row :], layout.first_row + 1):
+        if cells := line.strip().split(maxsplit=1):
+            if not _names_image(cells[0]):
+                raise FormatError(f"line {number} does not begin with an image's name: {quoted(line)}.")
+            yield number, [*cells, ""][:2]
 
 
 def _header_cells(line: str, delimiter: str) -> list[str]:
@@ -127,9 +166,9 @@ def _mend_missing_separator(cells: list[str], number_column: int, caption_column
         cells[caption_column] = cells[caption_column] or match[2]
 
 
-def _check_row(line: int, cells: list[str], layout: _Layout) -> None:
+def _check_row(line: int, cells: list[str], layout: _Layout, columns: Columns) -> None:
     too_many = len(cells) > len(layout.header)
-    if too_many or len(cells) <= max(layout.columns.image, layout.columns.captions[0]):
+    if too_many or len(cells) <= max(columns.image or 0, columns.captions[0]):
         advice = f"Put a caption that holds {layout.delimiter!r} in quotes" if too_many else "Complete or remove it"
         raise FormatError(
             f"line {line} has {counted(len(cells), 'field')} instead of {len(layout.header)}: "

@@ -4,8 +4,23 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Final, Self
 
-DEFAULT_MIN_COUNT = 5
+USUAL_MIN_COUNT = 5
+# Flickr8k's 30,000 training captions lose 2.6% of their words to the usual count. Smaller sets may lose as much.
+_CAPTIONS_FOR_USUAL_COUNT = 25_000
+_MOST_UNKNOWN = 0.03
 _SPECIAL_TOKENS = ("<pad>", "<start>", "<end>", "<unk>")
+
+
+def fitted_min_count(counts: Counter[str], captions: int) -> int:
+    """The usual count or, for a small data set, the highest that turns few of its words into the unknown token."""
+    if captions >= _CAPTIONS_FOR_USUAL_COUNT:
+        return USUAL_MIN_COUNT
+    allowed = _MOST_UNKNOWN * counts.total()
+    return max(
+        least
+        for least in range(1, USUAL_MIN_COUNT + 1)
+        if sum(count for count in counts.values() if count < least) <= allowed
+    )
 
 
 class Vocabulary:
@@ -24,7 +39,7 @@ class Vocabulary:
             raise ValueError("a vocabulary's words must be distinct")
 
     @classmethod
-    def from_counts(cls, counts: Counter[str], min_count: int = DEFAULT_MIN_COUNT) -> Self:
+    def from_counts(cls, counts: Counter[str], min_count: int = USUAL_MIN_COUNT) -> Self:
         """Most frequent first. Ties are alphabetical, so ids do not depend on a file's order."""
         frequent = [word for word, count in counts.items() if count >= min_count]
         return cls(sorted(frequent, key=lambda word: (-counts[word], word)))

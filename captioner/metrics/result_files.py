@@ -1,17 +1,53 @@
 """Reads result files and finds each result's references."""
 
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from os import PathLike
+from pathlib import Path
+from typing import TypeVar
 
-from featshard.captioner.data.caption_file import CaptionFile, read_caption_file
+from featshard.captioner.data.caption_file import CaptionFile, read_caption_file, read_with_choice
+from featshard.captioner.data.columns import Choice, MissingColumnError
 from featshard.store.errors import FeatshardError
 from featshard.store.names import NameFinder, by_spelling
 from featshard.store.wording import counted, examples
 
+T = TypeVar("T")
 
-def read_results(path: str | PathLike[str], references: CaptionFile, *, ignore_folders: bool = False) -> dict[str, str]:
-    """One caption for each image, under the name that the references give the image."""
-    results = read_caption_file(path)
+
+def read_for_scoring(
+    references: Path, results: Sequence[Path], *, ignore_folders: bool = False, **columns: str | None
+) -> tuple[CaptionFile, list[dict[str, str]]]:
+    """The references and each system's results. A chosen column is for the files that have it, and one must."""
+    lacking: Counter[str] = Counter()
+
+    def read(reader: Callable[..., T], chosen: dict[str, str | None]) -> T:
+        try:
+            return reader(**chosen)
+        except MissingColumnError as error:
+            lacking[error.option] += 1
+            if lacking[error.option] > len(results):
+                raise
+            return read(reader, chosen | {error.option: None})
+
+    file = read(partial(read_caption_file, references), columns)
+    return file, [read(partial(read_results, path, file, ignore_folders=ignore_folders), columns) for path in results]
+
+
+def read_results(
+    path: str | PathLike[str],
+    references: CaptionFile,
+    *,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    ignore_folders: bool = False,
+) -> dict[str, str]:
+    """One caption for each image, under the name that the references give the image.
+
+    An image whose references are all flagged as not to be used is left out.
+    """
+    results = read_with_choice(Path(path), Choice(image_column, caption_column, of_results=True))
     finder = NameFinder(references.images, references.path, ignore_folders=ignore_folders)
     captions: dict[str, str] = {}
     first_names: dict[str, str] = {}
@@ -22,6 +58,11 @@ def read_results(path: str | PathLike[str], references: CaptionFile, *, ignore_f
         image = declared or finder.find(name, results.path)
         if image is None:
             unknown.append(name)
+        elif not (declared or ignore_folders) and references.means_another_file(image, name):
+            raise FeatshardError(
+                f"{results.path}: {name!r} is not the file {references.full_name(image)} that {references.path} "
+                "describes. Only their file names agree. If they are the same image, pass --ignore-folders."
+            )
         elif len(entry.captions) != 1:
             raise FeatshardError(
                 f"{results.path}: duplicate results: image {name!r} has {len(entry.captions)} captions, "
@@ -32,7 +73,7 @@ def read_results(path: str | PathLike[str], references: CaptionFile, *, ignore_f
                 f"{results.path}: duplicate results: {first_names[image]!r} and {name!r} are both "
                 f"image {image!r} of {references.path}."
             )
-        else:
+        elif references.images[image].captions or not references.images[image].flagged:
             captions[image] = entry.captions[0]
     if unknown:
         raise FeatshardError(

@@ -51,6 +51,9 @@ def train_concepts(
     feature_set: str | None = None,
     source: Literal["regions", "grid"] | None = None,
     words: int = MOST_WORDS,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    ignore_folders: bool = False,
     allow_unmatched: bool = False,
     device: Device = "auto",
     reporter: Reporter | None = None,
@@ -65,13 +68,19 @@ def train_concepts(
         features = FeatureStore(writer.snapshot())
         source = source or ("grid" if group_name(feature_set, "grid") in features.groups() else "regions")
         group = group_name(feature_set, source)
-        dataset = load_dataset(captions, splits, features.ids(group), allow_unmatched=allow_unmatched)
+        dataset = load_dataset(
+            captions,
+            splits,
+            features.ids(group),
+            store=features,
+            image_column=image_column,
+            caption_column=caption_column,
+            ignore_folders=ignore_folders,
+            allow_unmatched=allow_unmatched,
+        )
         for note in dataset.notes():
             reporter.message(note)
-        # A copy of a held-out picture is that picture.
-        held_out = {features.image(image.id).digest for image in dataset.images if image.split != "train"}
-        train = [image for image in dataset.split("train") if features.image(image.id).digest not in held_out]
-        val = dataset.split("val")
+        train, val = dataset.split("train"), dataset.split("val")
         vocabulary = _frequent_words(train, words)
         if not (val and vocabulary):
             raise FeatshardError(

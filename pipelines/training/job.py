@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -46,6 +47,9 @@ def train(
     scst_epochs: int | None = None,
     baseline: Baseline | None = None,
     seed: int = 0,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    ignore_folders: bool = False,
     allow_unmatched: bool = False,
     workers: int | None = None,
     address: str | None = None,
@@ -62,7 +66,17 @@ def train(
     family = family_of(model if isinstance(model, str) else model.name)
     check_choice("size", size, SIZES)
     features, folder = FeatureStore.of(store), user_path(run).absolute()
-    dataset = load_dataset(captions, splits, features.ids(), allow_unmatched=allow_unmatched)
+    load = partial(
+        load_dataset,
+        captions,
+        splits,
+        store=features,
+        image_column=image_column,
+        caption_column=caption_column,
+        ignore_folders=ignore_folders,
+        allow_unmatched=allow_unmatched,
+    )
+    dataset = run_setup.dataset_for(folder, features, load)
     for note in dataset.notes():
         reporter.message(note)
     train_images, val_images = dataset.split("train"), dataset.split("val")

@@ -1,7 +1,8 @@
 """Describes a run from a store and a data set, and claims its folder."""
 
+import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +37,20 @@ def grid_adds_to_regions(store: FeatureStore, feature_set: str | None, existing:
     return bool("grid" in versions and regions and regions.has_field("boxes") and "pooled_from" not in regions.recipe)
 
 
+def dataset_for(folder: Path, store: FeatureStore, load: Callable[..., Dataset]) -> Dataset:
+    """A run of version 0.1 goes on with its data as that version read and split it."""
+    dataset = load()
+    if (folder / run_folder.DESCRIPTION).is_file():
+        stored = Run.open(folder).description.data_sha256
+        if _data_digest(store, dataset) != stored and _data_digest(store, first := load(first_rules=True)) == stored:
+            remark = (
+                "This run keeps the splits and captions that version 0.1 gave it. A new run would differ in copies "
+                "that lie in several splits, in flagged captions, or in text without spaces."
+            )
+            return dataclasses.replace(first, remarks=(*first.remarks, remark))
+    return dataset
+
+
 def describe_run(
     store: FeatureStore,
     dataset: Dataset,
@@ -53,14 +68,11 @@ def describe_run(
         labels=len(store.names(features["regions"].id, "labels")) if "labels" in model.reads else 0,
         concept_rows=_concept_rows(store, features["concepts"], vocabulary) if "concepts" in features else [],
     )
-    digest = hashlib.sha256()
-    for image in dataset.images:
-        digest.update(store.image(image.id).digest + msgspec.json.encode([image.split, image.captions]))
     return RunDescription(
         model=model,
         schedule=schedule,
         seed=seed,
-        data_sha256=digest.hexdigest(),
+        data_sha256=_data_digest(store, dataset),
         inputs=inputs,
         words=list(vocabulary.words),
         features=features,
@@ -120,6 +132,13 @@ def resumed(existing: Run, wanted: RunDescription) -> RunDescription:
             f"{existing.folder} holds another run:{lines}\nResume it with its own settings, or give a new folder."
         )
     return stored
+
+
+def _data_digest(store: FeatureStore, dataset: Dataset) -> str:
+    digest = hashlib.sha256()
+    for image in dataset.images:
+        digest.update(store.image(image.id).digest + msgspec.json.encode([image.split, image.captions]))
+    return digest.hexdigest()
 
 
 def _settings(run: RunDescription) -> dict[str, object]:

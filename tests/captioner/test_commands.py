@@ -118,3 +118,11 @@ def test_dataset_counts_only_the_images_of_a_store(write, tmp_path):
 def test_captions_and_metrics_load_no_heavy_library():
     program = "import sys, featshard.captioner.metrics; print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_a_plot_replaces_only_its_own_earlier_self(write):
+    photograph = write("a.png", "mine")
+    arguments = "dataset", "--captions", write("a.csv", CAPTIONS), "--plot", photograph
+    assert "--overwrite" in featshard(*arguments).stderr
+    assert photograph.read_text() == "mine"
+    assert [featshard(*arguments, *more).exit_code for more in (["--overwrite"], [])] == [0, 0]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from featshard.captioner.data import read_caption_file
@@ -14,6 +16,7 @@ LINES = (
     '{"image": "a.jpg", "caption": "A dog, running"}\n{"image": "a.jpg", "caption": "Un café"}\n'
     '{"image": "b.jpg", "caption": "A cat"}\n'
 )
+ROWS = [{"image": name, "caption": text} for name, texts in CLEAN.items() for text in texts]
 SAME_CAPTIONS = {
     "plain.csv": CSV,
     "plain.tsv": TSV,
@@ -35,12 +38,42 @@ SAME_CAPTIONS = {
     "wide.csv": 'id,caption_1,caption_2,image\n1,"A dog, running",Un café,a.jpg\n2,A cat,,b.jpg\n',
     "nan-score.jsonl": LINES.replace("}", ', "score": NaN}'),
     "lists.json": [{"file_name": name, "captions": captions} for name, captions in CLEAN.items()],
+    "old-mac.jsonl": LINES.replace("\n", "\r"),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "spaces.token": TOKENS.replace("\t", " ").replace("#", "#enc#"),
+    "numbered-no-header.tsv": TOKENS.replace("#", "\t"),
+    "caption-first.tsv": "".join(f"{text}\t{name}\n" for name, texts in CLEAN.items() for text in texts),
+    "unknown-names.csv": "Captions, second draft, 2024\n" + CSV.replace("image,caption", "Bild,Inhalt"),
+    "title-column.tsv": TSV.replace("image\tcaption", "filepath\ttitle"),
+    "python-list.tsv": "image\tcaptions\n" + "".join(f"{name}\t{texts}\n" for name, texts in CLEAN.items()),
+    "json-list.tsv": "image\traw\n" + "".join(f"{name}\t{json.dumps(texts)}\n" for name, texts in CLEAN.items()),
+    "numpy-list.csv": "image,caption\na.jpg,\"['A dog, running'\n 'Un café']\"\nb.jpg,['A cat']\n",
+    "list-in-a-string.json": [{"image": name, "caption": str(texts)} for name, texts in CLEAN.items()],
+    "by-name.json": CLEAN,
+    "objects-by-name.json": {name: [{"id": 1, "caption": text} for text in texts] for name, texts in CLEAN.items()},
+    "wrapped.json": {"version": "1", "samples": ROWS},
+    "in-parts.json": {"version": "1", "first": ROWS[:1], "second": ROWS[1:]},
+    "column-lists.json": {key: [row[key] for row in ROWS] for key in ROWS[0]},
+    "pandas.json": {key: {str(number): row[key] for number, row in enumerate(ROWS)} for key in ROWS[0]},
+    "words.json": [row | {"caption": row["caption"].split()} for row in ROWS],
+    "lists-of-words.json": {name: [text.split() for text in texts] for name, texts in CLEAN.items()},
+    "flagged.csv": "image,caption,is_rejected\n" + CSV.partition("\n")[2].replace("\n", ",False\n") + "b.jpg,spam,True",
 }
 FAULTS = {
     "empty.csv": ("\n", "the file is empty"),
     "header-only.csv": ("image,caption\n", "holds no captions"),
-    "other-columns.csv": ("image,label\na.jpg,dog\n", "no header.*'image,label'"),
-    "three-unnamed.csv": ("a.jpg,0,A dog\n", "no header"),
+    "other-columns.csv": (
+        "image,label\na.jpg,dog\n",
+        "no captions among the columns 'image', 'label'.*--caption-column",
+    ),
+    "unnamed-comma.csv": ("a.jpg,A dog that runs, fast\n", "no header.*in quotes.*--caption-column"),
+    "prose.txt": ("Nothing but words\n", "no header.*--image-column"),
+    "stray-line.txt": ("a.jpg#0 A dog\nthat runs\n", "line 2 does not begin with an image"),
+    "cut-list.csv": ("image,caption\na.jpg,\"['A dog', 'A pu\"\n", "line 2: a list in it is cut short"),
+    "two-languages.csv": ("image,caption_en,caption_de\na.jpg,A,B\n", "could hold.*--caption-column"),
+    "two-files.csv": ("left,right,caption\na.jpg,b.jpg,A\n", "'left', 'right' could hold.*--image-column"),
+    "same-key.json": ('{"a.jpg": "A dog", "a.jpg": "A cat"}', "the key 'a.jpg' twice"),
+    "torn.parquet": ("PAR1", "not a whole Parquet file"),
     "unquoted-comma.csv": (CSV.replace('"', ""), "line 2 has 3 fields instead of 2.*in quotes"),
     "short-row.csv": (CSV + "c.jpg\n", "line 5 has 1 field instead of 2"),
     "merged-cells.csv": (CSV + ",A bird\n", "line 5 names no image"),
@@ -52,11 +85,11 @@ FAULTS = {
     "torn.jsonl": (LINES[:-9], "not valid JSON at line 3"),
     "deep.json": ("[" * 100_000, "not valid JSON"),
     "strings.json": (["A dog"], "item 1 must be an object"),
-    "no-caption.json": ([{"image_id": 1}], "item 1 needs the keys"),
+    "no-caption.json": ([{"image_id": 1}], "item 1: found no captions"),
     "no-image.json": ([{"image": None, "caption": "A"}], "item 1: the image must be"),
     "number.json": ([{"image": "a.jpg", "caption": 3}], "item 1: a caption must be text"),
-    "boxes.json": ({"annotations": [{"image_id": 1, "bbox": []}]}, "not COCO's.*`caption`"),
-    "image-info.json": ({"images": [{"id": 1}]}, "no 'annotations'"),
+    "boxes.json": ({"annotations": [{"image_id": 1, "bbox": []}]}, "of 'annotations': found no captions"),
+    "image-info.json": ({"images": [{"id": 1}]}, "of 'images': found no captions"),
     "same-id.json": (
         {"annotations": [], "images": [{"id": 1, "file_name": name} for name in CLEAN]},
         "two images have the id 1",

@@ -167,4 +167,4 @@ def test_the_vocabulary_comes_from_training_alone(write):
     assert ids == [4, Vocabulary.UNKNOWN, 5]
     assert Vocabulary(vocabulary.words).decode([Vocabulary.START, *ids, Vocabulary.END, 4]) == "a <unk> dog"
     with pytest.raises(FeatshardError, match="vocabulary is empty"):
-        dataset.vocabulary()
+        dataset.vocabulary(min_count=5)
