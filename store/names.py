@@ -78,6 +78,7 @@ class NameFinder:
 
     def __init__(self, images: Collection[str], source: object, *, ignore_folders: bool = False) -> None:
         self._images, self._source, self._ignore_folders = dict.fromkeys(images), source, ignore_folders
+        self._found: dict[str, list[str]] = {}
 
     def find(self, name: str, asked_by: object) -> str | None:
         found = [name] if name in self._images else self.fitting(name)
@@ -115,9 +116,11 @@ class NameFinder:
         return ""
 
     def fitting(self, name: str) -> list[str]:
-        ends = list(_ends(_key(name)))
-        keys = [ends[0], *((end,) for end in ends[1:]), coco_number(name)]
-        return closest(name, (image for key in keys for image in self._index.get(key, ())))
+        if name not in self._found:
+            ends = list(_ends(_key(name)))
+            keys = [ends[0], *((end,) for end in ends[1:]), coco_number(name)]
+            self._found[name] = closest(name, (image for key in keys for image in self._index.get(key, ())))
+        return self._found[name]
 
     def _fitting_end(self, name: str) -> list[str]:
         return next(filter(None, map(self.fitting, _ends(as_path(name)))), [])

@@ -11,8 +11,9 @@ IMAGE_FILE = re.compile(rf"[^\t;|]*{IMAGE_SUFFIX}", re.IGNORECASE)
 
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _LIST_START = re.compile(r"""\[\s*[\[\]{'"]|\((?=['"].*['"],\s*['")])""")
-_WITHOUT_COMMAS = re.compile(rf"\[(?:\s*(?:{_STRING.pattern}))+\s*\]")
+_FLAT_LIST = re.compile(rf"\[(?:\s*+(?:{_STRING.pattern})\s*+,?)++\s*\]")
 _BETWEEN_ITEMS = re.compile(r"""['"],\s*['"]""")
+_JSON = json.JSONDecoder(strict=False)  # a line break may have been typed into the cell
 
 
 class FormatError(Exception):
@@ -40,8 +41,8 @@ def unpacked(text: str) -> object:
     if not _LIST_START.match(bare):
         return text
     # Python would join the items of NumPy's list, which has no commas.
-    source = f"[{','.join(_STRING.findall(bare))}]" if _WITHOUT_COMMAS.fullmatch(bare) else bare
-    for parse in (json.loads, ast.literal_eval):
+    source = f"[{','.join(_STRING.findall(bare))}]" if _FLAT_LIST.fullmatch(bare) else bare
+    for parse in (_JSON.decode, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about backslashes
             if isinstance(value := parse(source), list | tuple):

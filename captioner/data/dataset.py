@@ -145,7 +145,7 @@ def load_dataset(
         remarks.append(f"Copies of another image: {len(moved):,} joined its split ({examples(moved)}).")
     texts = [[text for name in matches[image_id] for text in file.images[name].captions] for image_id in split_of]
     if by_character := not first_rules and is_unspaced(chain.from_iterable(texts)):
-        remarks.append("The captions have no spaces between words, so each character counts as a word.")
+        remarks.append("In captions without spaces between words, each character counts as a word.")
     tokenized = split_words(spaced(text) if by_character else text for text in chain.from_iterable(texts))
     images = []
     for (image_id, split), written in zip(split_of.items(), texts, strict=True):

@@ -49,6 +49,7 @@ class RowReader:
             if not named.captions:
                 if self._known:
                     raise FormatError("it has no caption under the key that the others use.")
+                self.choice = self.choice._replace(caption_column=names[columns.captions[0]])
                 self.notes.append(f"Captions come from the column {quoted(names[columns.captions[0]])}.")
             if not needs_image and columns.image is not None and column_key(names[columns.image]) not in FILE_COLUMNS:
                 columns = columns._replace(image=None)  # an `id` may be the caption's
@@ -102,14 +103,14 @@ def add_captions(value: object, captions: Texts, depth: int = 0) -> int:
     """Adds what a text, a list or an object holds. Returns how many flagged captions it left out."""
     if isinstance(value, str) and isinstance(value := unpacked(value), str):
         captions.append(value)
+    elif isinstance(value, dict) and depth < _DEEPEST_LIST and (columns := _columns_inside(tuple(value))).captions:
+        return _add_object(value, columns, captions, depth)
     elif is_missing(value) or value == []:
         captions.append("")
     elif isinstance(value, list) and depth < _DEEPEST_LIST:
         if not all(isinstance(item, str) for item in value):
             return sum([add_captions(_joined(item), captions, depth + 1) for item in value])
         captions.append(value)
-    elif isinstance(value, dict) and depth < _DEEPEST_LIST and (columns := _columns_inside(tuple(value))).captions:
-        return _add_object(value, columns, captions, depth)
     else:
         raise FormatError("a caption must be text or a list of texts")
     return 0
@@ -124,8 +125,9 @@ def _add_object(item: Mapping[str, Any], columns: Columns, captions: Texts, dept
 
 def _joined(item: object) -> object:
     """A list of single words inside a list is one caption."""
-    is_words = isinstance(item, list) and all(isinstance(word, str) and " " not in word for word in item)
-    return " ".join(item) if isinstance(item, list) and is_words else item
+    if isinstance(item, list) and all(isinstance(word, str) and " " not in word for word in item):
+        return " ".join(item)
+    return item
 
 
 @lru_cache(maxsize=64)

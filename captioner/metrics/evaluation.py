@@ -65,7 +65,7 @@ def _run(
     if by_character:
         used = [list(map(spaced, captions)) for captions in used]
         systems = [{image: spaced(caption) for image, caption in results.items()} for results in systems]
-        warnings += ("The captions have no spaces between words, so they are scored character by character.",)
+        warnings += ("Captions without spaces between words are scored character by character.",)
     outcomes = []
     with ExitStack() as cleanup:
         scorer = Scorer(used, len(images), settings.metrics, cleanup)

@@ -144,6 +144,11 @@ def test_a_quoted_caption_may_span_lines(write):
     assert read_caption_file(path).references() == {"a.jpg": ["A dog.\nIt runs, fast."]}
 
 
+def test_a_list_in_a_cell_may_be_typed_by_hand(write):
+    path = write("a.csv", 'image,caption\na.jpg,"[""A dog\nruns"",\u00a0""A pup"",]"\nb.jpg,[unclear] sign\n')
+    assert read_caption_file(path).references() == {"a.jpg": ["A dog\nruns", "A pup"], "b.jpg": ["[unclear] sign"]}
+
+
 def test_only_a_protecting_apostrophe_is_removed(write):
     path = write("a.csv", "image,caption\n'@home/a.jpg,'-5 degrees\nb.jpg,'tis a dog\n")
     assert read_caption_file(path).references() == {"@home/a.jpg": ["-5 degrees"], "b.jpg": ["'tis a dog"]}
