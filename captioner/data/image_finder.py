@@ -1,3 +1,0 @@
-from featshard.store.names import NameFinder as ImageFinder
-
-__all__ = ["ImageFinder"]
