@@ -13,6 +13,7 @@ from featshard.store.backends.opening import Location
 from featshard.store.errors import NotFoundError
 from featshard.store.layout.manifest import Manifest, Series
 from featshard.store.layout.shards import ShardWriter
+from featshard.store.layout.versions import recipe_settings
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
@@ -53,6 +54,20 @@ def vacuum(store: Location, *, drop_versions: Sequence[str] = ()) -> VacuumRepor
         writer.compact_index()
         writer.remove_unlisted()
         return VacuumReport(before, _size(writer.manifest))
+
+
+def reasons_to_keep(store: Location, version_ids: Sequence[str]) -> list[str]:
+    """A sentence for each of these versions that is current, and for each other version that is made from one."""
+    manifest = Snapshot(store).manifest
+    reasons = [
+        f"{id_} is the current version of {group}." for group, id_ in manifest.current.items() if id_ in version_ids
+    ]
+    return reasons + [
+        f"{id_} is made from {value}."
+        for id_, series in manifest.series.items()
+        for _, value in recipe_settings(series.version.recipe)
+        if value in version_ids and id_ not in version_ids
+    ]
 
 
 def live_records(snapshot: Snapshot, version_id: str) -> dict[int, NDArray[Any]]:

@@ -4,10 +4,12 @@ from pathlib import Path
 from threading import Event
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from featshard.cli.main import main
 from featshard.store import FeatureStore, NotFoundError
 from featshard.store.upkeep.summary import summarise
 from featshard.store.upkeep.vacuum import vacuum
@@ -83,6 +85,24 @@ def test_versions_stay_until_they_are_dropped_by_name(tmp_path):
     vacuum(tmp_path, drop_versions=[second.id])
     assert FeatureStore.open(tmp_path).version("regions").id == REGIONS.id
     assert not (tmp_path / "shards" / second.id).exists()
+
+
+def test_dropping_a_version_that_is_needed_asks_first(tmp_path):
+    second = replace(REGIONS, recipe={"detector": "second"})
+    third = replace(REGIONS, recipe={"inputs": {"regions": second.id}})
+    add(tmp_path, numbered(0, 2), versions=[REGIONS, second, third, GRID])
+
+    def drop(version, *options, answer=""):
+        arguments = ["vacuum", str(tmp_path), "--drop-version", version.id, *options]
+        said = CliRunner().invoke(main, arguments, input=answer).stderr
+        return version.id not in FeatureStore.open(tmp_path).snapshot.manifest.series, said
+
+    for version, reason in ((REGIONS, "is the current version"), (second, f"{third.id} is made from")):
+        for answer in ("", "n\n"):
+            is_dropped, said = drop(version, answer=answer)
+            assert (is_dropped, reason in said, "--yes" in said) == (False, True, True)
+    assert drop(third) == drop(GRID, "--yes") == (True, "")
+    assert drop(REGIONS, answer="y\n")[0]
 
 
 SHARD = st.dictionaries(st.sampled_from(list(numbered(0, 6))), st.integers(0, 8), min_size=1)
