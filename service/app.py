@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 import anyio.to_thread
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,6 +17,7 @@ from featshard.service import limits
 from featshard.service.guard import Guard
 from featshard.service.live_store import LiveStore
 from featshard.service.metrics import Metrics
+from featshard.service.public_files import PublicFiles
 from featshard.service.routes.features import feature_routes
 from featshard.service.routes.page import page_routes
 from featshard.service.routes.storage import storage_routes
@@ -26,6 +27,7 @@ from featshard.service.views import Captions
 from featshard.store import AmbiguousNameError, DamagedStoreError, FeatshardError, NotFoundError
 
 THREADS = 16
+HEALTH_SECONDS = 5
 STATUSES = {AmbiguousNameError: 409, NotFoundError: 404, DamagedStoreError: 410, FeatshardError: 503}
 
 
@@ -44,18 +46,24 @@ def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, caption
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="featshard", version=version("featshard"), lifespan=lifespan, docs_url=None, redoc_url=None)
     app.router.redirect_slashes = False
-    memory = limits.Allowance(limits.ANSWER_BYTES_IN_ALL, "The service is sending too much at once.")
-    app.include_router(storage_routes(live, memory))
+    memory = limits.Allowance(
+        limits.BYTES_IN_ALL, "The service is sending too much at once.", limits.SMALL_ANSWER_BYTES
+    )
+    public = PublicFiles(live)
+    app.include_router(storage_routes(public, memory))
     app.include_router(feature_routes(live, memory))
-    app.include_router(page_routes(live, captions))
+    app.include_router(page_routes(live, public, captions))
     if queue:
         app.include_router(upload_routes(queue, captions))
 
     @app.get("/health", tags=["operations"], openapi_extra={"security": []})
-    def health() -> JSONResponse:
-        """200 while the store can be read."""
+    async def health() -> JSONResponse:
+        """200 if a reader would be answered: it passes the same limits, and reads on the same threads."""
         try:
-            live.now()
+            async with asyncio.timeout(HEALTH_SECONDS):
+                await anyio.to_thread.run_sync(lambda: live.files().check_reachable(), abandon_on_cancel=True)
+        except TimeoutError:
+            return JSONResponse({"status": "the store does not answer in time"}, 503)
         except (FeatshardError, OSError):
             return JSONResponse({"status": "the store cannot be read"}, 503)
         return JSONResponse({"status": "ok"})
@@ -66,11 +74,14 @@ def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, caption
         metrics.queued.set(queue.places.used if queue else 0)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.exception_handler(HTTPException)
+    async def answer_error(request: Request, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"detail": public.text(error.detail)}, error.status_code, error.headers)
+
     @app.exception_handler(FeatshardError)
     async def explain(request: Request, error: FeatshardError) -> JSONResponse:
-        return JSONResponse(
-            {"detail": str(error)}, next(each for kind, each in STATUSES.items() if isinstance(error, kind))
-        )
+        status = next(each for kind, each in STATUSES.items() if isinstance(error, kind))
+        return await answer_error(request, HTTPException(status, str(error)))
 
     @app.exception_handler(RequestValidationError)
     async def refuse(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -78,8 +89,12 @@ def create_app(live: LiveStore, tokens: Tokens, uploads: Uploads | None, caption
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
         return JSONResponse({"detail": "; ".join(problems)}, 422)
 
-    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=400))
-    app.add_middleware(Guard, tokens=tokens, metrics=metrics)
+    @app.exception_handler(ClientDisconnect)
+    async def forget(request: Request, error: ClientDisconnect) -> Response:
+        """Without a thread, since hundreds of stalled clients may go at once."""
+        return Response(status_code=400)
+
+    app.add_middleware(Guard, tokens=tokens, metrics=metrics, memory=memory)
     description = app.openapi()
     description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     description["security"] = [{"token": []}]

@@ -1,13 +1,15 @@
 """Finds images by object, attribute, concept or name."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from featshard.extract.naming.words import is_person
 from featshard.pipelines.viewing.findings import LEAST_SCORE
-from featshard.store import FeatureStore
+from featshard.store import DamagedStoreError, FeatureStore
 from featshard.store.layout.versions import UNLABELLED, Version
 from featshard.store.per_shard import Index, PerShard
 from featshard.store.snapshot import Snapshot, folded
@@ -72,6 +74,18 @@ def columns_of(store: FeatureStore) -> dict[str, Column]:
     return found
 
 
+def intact(store: FeatureStore, kind: Kind, ids: list[str]) -> list[str]:
+    """The index has read only the labels, which have no checksum of their own. This reads the whole records."""
+    if not (column := columns_of(store).get(kind)):
+        return ids
+    found = []
+    for image in ids:
+        with suppress(DamagedStoreError):
+            store.get(image, column.group)
+            found.append(image)
+    return found
+
+
 def _ids_of(term: str, names: list[str]) -> list[int]:
     """That very name; failing that, the names with a word that begins so."""
     exact = [number for number, name in enumerate(names) if name == term != UNLABELLED]
@@ -88,7 +102,11 @@ def _scores(index: Index[_Mentions], wanted: list[int]) -> NDArray[np.float32]:
 
 
 def _mentions(column: Column, snapshot: Snapshot, version: Version, entries: NDArray[Any]) -> _Mentions:
-    ends, ids, scores = snapshot.peek(version, entries, column.ids, column.scores)
+    has_labels = column.ids == "attributes" and version.has_field("labels")
+    ends, ids, scores, *labels = snapshot.peek(version, entries, column.ids, column.scores, *["labels"] * has_labels)
+    if has_labels:  # as in pictures, a person has no attribute
+        people = [number for number, name in enumerate(version.names.get("labels", [])) if is_person(name)]
+        scores = np.where(np.isin(labels[0], people), 0, scores)
     known = len(version.names[column.ids])
     kept = np.flatnonzero((scores >= LEAST_SCORE) & (scores <= 1) & (ids >= 0) & (ids < known))
     narrow = ids[kept].astype(np.min_scalar_type(known))

@@ -15,13 +15,13 @@ from featshard.compute.resources import Device, Precision
 from featshard.pipelines.extraction.uploads import open_uploads
 from featshard.pipelines.paths import PathLike, moved_weights, user_path
 from featshard.service.app import create_app
+from featshard.service.connections import STALL_SECONDS, Connections
 from featshard.service.live_store import LiveStore
 from featshard.service.tokens import Tokens
 from featshard.service.views import Captions
 from featshard.store import FeatshardError
 
 SHUTDOWN_SECONDS = 30
-IDLE_SECONDS = 120
 LAST_BYTES_SECONDS = 3
 
 
@@ -61,10 +61,10 @@ def serve(
             log_level="warning",
             server_header=False,
             ws="none",
-            timeout_keep_alive=IDLE_SECONDS,
+            timeout_keep_alive=STALL_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
-        server = _Server(config)
+        server = _Server(config, listener)
         # uvicorn sends itself the signal again once it has stopped, which would skip the rest of this block.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -76,10 +76,25 @@ def serve(
             announce("Without --tls-cert, tokens and features cross the network unencrypted.")
         shown = f"[{host}]" if ":" in host else host
         announce(f"Serving {live.location} at {'https' if certificate else 'http'}://{shown}:{port}")
-        server.run([listener])
+        server.run([])
 
 
 class _Server(uvicorn.Server):
+    """It accepts its connections itself, since uvicorn neither counts nor times out those that say nothing."""
+
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener, self._connections = listener, Connections()
+
+    async def main_loop(self) -> None:
+        settings = {"config": self.config, "server_state": self.server_state}
+        accept = self._connections.accept(self._listener, self.config.ssl, self.lifespan.state, **settings)
+        accepting, self._timing = asyncio.create_task(accept), asyncio.create_task(self._connections.time_out())
+        await super().main_loop()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        self._listener.close()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         cutting = asyncio.create_task(self._cut_idle_connections())
         await super().shutdown(sockets)
@@ -90,8 +105,7 @@ class _Server(uvicorn.Server):
         while self.server_state.tasks:
             await asyncio.sleep(0.1)
         await asyncio.sleep(LAST_BYTES_SECONDS)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        self._connections.cut_all()
 
 
 def _check_tls(certificate: str | None, key: str | None) -> None:

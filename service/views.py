@@ -37,8 +37,9 @@ def photo_view(store: FeatureStore, image: str, side: int) -> bytes:
     try:
         with original_photo(info, enough_side=side) as picture:
             picture.thumbnail((side, side))
-            picture.info.clear()
-            picture.save(encoded, "JPEG", quality=85)
+            plain = picture.copy()  # a decoder may need the metadata of its own image
+            plain.info.clear()
+            plain.save(encoded, "JPEG", quality=85)
     except FeatshardError:
         raise HTTPException(404, "The photograph is gone, has changed, or was never here.") from None
     return encoded.getvalue()

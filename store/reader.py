@@ -1,5 +1,6 @@
 """Reads a store. Takes no lock, needs no write permission and keeps no file open."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -61,7 +62,7 @@ class FeatureStore:
         """Take in what was published since opening. True if anything was."""
         newer = self._opened.newer()
         if newer:
-            self._opened = self._files = newer
+            self._opened = self._files = on_latest(newer, Snapshot.loaded)
         return newer is not None
 
     def close(self) -> None:
@@ -82,7 +83,7 @@ class FeatureStore:
 
     def __contains__(self, image: ImageName) -> bool:
         try:
-            self._catalog().resolve(image)
+            self.position(image)
         except NotFoundError:
             return False
         return True
@@ -126,7 +127,7 @@ class FeatureStore:
         return np.flatnonzero(places >= 0)
 
     def position(self, image: ImageName) -> int:
-        return self._catalog().resolve(image)
+        return _resolve(self._catalog(), image)
 
     def ids_at(self, positions: Iterable[int]) -> list[str]:
         return list(map(self._catalog().id, positions))
@@ -142,13 +143,13 @@ class FeatureStore:
 
     def image(self, image: ImageName) -> ImageInfo:
         catalog = self._catalog()
-        entry = catalog.entry(catalog.resolve(image))
+        entry = catalog.entry(_resolve(catalog, image))
         path = entry.source.path_of(entry.id)
         return ImageInfo(entry.id, entry.width, entry.height, path, entry.content)
 
     def failures(self) -> list[Failure]:
         """The inputs that failed when they were last tried, with the reasons."""
-        return on_latest(Snapshot(self._opened.storage), Snapshot.failures)
+        return on_latest(self._opened, Snapshot.failures)
 
     def get(self, image: ImageName, group: str) -> Arrays:
         """One image's arrays, by field."""
@@ -167,7 +168,7 @@ class FeatureStore:
         if isinstance(images, str):
             raise TypeError("batch() and get_many() take a list of images; get() takes one.")
         catalog = self._catalog()
-        positions = [catalog.resolve(image) for image in images]
+        positions = [_resolve(catalog, image) for image in images]
         return self._following_files(
             group, lambda files, version_id: work(files, version_id, _locate(files, version_id, catalog, positions))
         )
@@ -191,6 +192,17 @@ class FeatureStore:
             return work(files, files.manifest.version_id(version_id))
 
         return on_latest(known, attempt)
+
+
+def _resolve(catalog: Catalog, image: ImageName) -> int:
+    try:
+        return catalog.resolve(image)
+    except NotFoundError:
+        # A file name that is not UTF-8, as a shell or `os.listdir` gives it, is stored with escapes.
+        escaped = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", str(image))
+        if escaped == str(image):
+            raise
+        return catalog.resolve(escaped)
 
 
 def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:

@@ -4,12 +4,14 @@ import tempfile
 import unicodedata
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
@@ -20,7 +22,7 @@ from featshard.store.layout import records
 from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.copies import intact_parts, read_log, read_manifest
 from featshard.store.layout.locations import Locations
-from featshard.store.layout.manifest import Manifest, Part, Shard, encode_manifest, shard_file
+from featshard.store.layout.manifest import Manifest, Part, Shard, shard_file
 from featshard.store.layout.versions import Version
 
 T = TypeVar("T")
@@ -47,12 +49,19 @@ class Snapshot:
         return Snapshot, (self.storage, self.manifest)
 
     def loaded(self) -> "Snapshot":
-        """With its catalog in memory, where a writer cannot remove it."""
+        """With its catalog and its failures in memory, where a writer cannot remove them."""
         len(self.catalog)
+        with suppress(DamagedStoreError):  # it is raised for those who ask for them
+            len(self._failure_lines)
         return self
 
-    def encoded_manifest(self) -> bytes:
-        return encode_manifest(self.manifest)
+    def for_whole_files(self) -> "Snapshot":
+        """With the checksum that each shard has as this place gives it out."""
+        changed, series = self.storage.changed_checksums(), {}
+        for id_, each in self.manifest.series.items():
+            checksums = {n: changed.get(shard_file(id_, n), shard.checksum) for n, shard in each.shards.items()}
+            series[id_] = replace(each, shards={n: replace(each.shards[n], checksum=checksums[n]) for n in checksums})
+        return Snapshot(self.storage, replace(self.manifest, series=series)) if changed else self
 
     def newer(self) -> "Snapshot | None":
         """The present state, if the store has changed since this snapshot."""
@@ -69,7 +78,7 @@ class Snapshot:
         return np.array(folded(self.catalog.joined_ids()).split("\0")[:-1], np.dtypes.StringDType())
 
     def failures(self) -> list[Failure]:
-        return msgspec.json.Decoder(Failure).decode_lines(read_log(self.storage, self.manifest.failures))
+        return msgspec.json.Decoder(Failure).decode_lines(self._failure_lines)
 
     def attachment(self, part: Part) -> Path:
         """A checked file on this machine."""
@@ -130,6 +139,8 @@ class Snapshot:
         read, names = partial(self.read_bytes, version.id, locations["shard"]), [each.name for each in version.fields]
         offsets = locations["offset"].astype(np.int64) + records.CHECKSUM_SIZE
         sizes = np.frombuffer(read(offsets, np.full_like(offsets, 4 * len(names))), "<u4").reshape(-1, len(names))
+        is_sound = sizes.sum(axis=1) + records.CHECKSUM_SIZE + 4 * len(names) == locations["size"]
+        sizes = sizes * is_sound[:, None]  # damaged sizes must not lead into other records, or out of the file
         starts = offsets[:, None] + 4 * len(names) + sizes.cumsum(axis=1, dtype=np.int64) - sizes
         types = {at: np.dtype(version.fields[at].dtype) for at in map(names.index, fields)}
         lengths = np.min([locations["rows"], *(sizes[:, at] // each.itemsize for at, each in types.items())], axis=0)
@@ -164,6 +175,12 @@ class Snapshot:
         for number in self.manifest.series[version_id].shards:
             self.check_size(shard_file(version_id, number))
 
+    def check_reachable(self) -> None:
+        """Raises if all of its shards are lost, as when their disk is not mounted."""
+        shards = [name for name, entry in self.manifest.files.items() if isinstance(entry, Shard)]
+        if shards and all(self.problem_of(name, by_size_alone=True) for name in shards) and not self.newer():
+            raise DamagedStoreError(f"{self.location} has none of its shards.")
+
     def problem_of(self, name: str, by_size_alone: bool = False) -> str | None:
         """How a listed file is damaged, if it is."""
         try:
@@ -177,6 +194,10 @@ class Snapshot:
         shards = self.manifest.series[version_id].shards if by_shard else {}
         reads = [Read(shard_file(version_id, each), shards[each].checksum, spans) for each, spans in by_shard.items()]
         tried_again(partial(self.storage.read_spans, reads))
+
+    @cached_property
+    def _failure_lines(self) -> bytearray:
+        return read_log(self.storage, self.manifest.failures)
 
     @cached_property
     def _downloads(self) -> "tempfile.TemporaryDirectory[str]":

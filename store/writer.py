@@ -166,17 +166,19 @@ class StoreWriter:
     def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
         if not images:
             return manifest, {}
-        sources = {source: index for index, source in enumerate(manifest.sources)}
+        known = set(manifest.sources)  # in a mirror, whose folders are hidden, two can be equal
+        listed = [*manifest.sources, *dict.fromkeys(image.source for image in images if image.source not in known)]
+        sources = {source: index for index, source in enumerate(listed)}
         added: dict[str, int] = {}
         rows = []
         for image in images:
             position = self._added.get(image.id, self._catalog.position(image.id))
             if position is None:
                 position = added.setdefault(image.id, len(self._catalog) + len(self._added) + len(added))
-            rows.append(image_row(image, position, sources.setdefault(image.source, len(sources))))
+            rows.append(image_row(image, position, sources[image.source]))
         ids = self._logs.append(manifest.ids, "ids", encode_ids(added))
         log = self._logs.append(manifest.images, "images", np.array(rows, IMAGE).tobytes())
-        return replace(manifest, sources=tuple(sources), ids=ids, images=log), added
+        return replace(manifest, sources=tuple(listed), ids=ids, images=log), added
 
     def _commit(self, manifest: Manifest) -> None:
         own_id = secrets.token_hex(8) if manifest.is_mirror else manifest.id  # it parts from its origin

@@ -13,6 +13,7 @@ from featshard.extract.settings import MovedWeights
 from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.extraction.identity import content_or_none
 from featshard.pipelines.extraction.planning import WorkItem
+from featshard.pipelines.extraction.scanning import printable
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.paths import PathLike, moved_weights
 from featshard.pipelines.reporting import Reporter
@@ -163,9 +164,8 @@ class _Repair:
             for position in (each for each in shard.lost if shard_of[places[each]] == shard.number):
                 image = self._catalog.entry(position)
                 reason = f"{image.id} lost its {version.group}: {self._reasons.get(image.content, usual)}"
-                failures[position] = Failure(
-                    image.id, str(image.source.path_of(image.id) or image.source.folder), reason
-                )
+                path = printable(str(image.source.path_of(image.id) or image.source.folder))
+                failures[position] = Failure(image.id, path, reason)
             self.failures |= failures
             if failures and shard.damage.problem == MISSING and not self._give_up:
                 self._reporter.message(f"{shard.damage.file} stays listed, in case it comes back; --give-up drops it.")

@@ -10,10 +10,11 @@ let overview = null;
 let visit = 0;
 
 async function imagesView(overview, { kind = "name", q = "", page = 1 }) {
-  const { total, ids } = await get("search", { kind, q, offset: (page - 1) * IMAGES_A_PAGE, limit: IMAGES_A_PAGE });
+  const { total, ids, damaged } = await get("search", { kind, q, offset: (page - 1) * IMAGES_A_PAGE, limit: IMAGES_A_PAGE });
   const pages = () => pager("images", { kind, q }, Number(page), Math.ceil(total / IMAGES_A_PAGE));
   return [
     el("div", { className: "bar" }, el("h1", {}, `${count(total)} ${total === 1 ? "image" : "images"}`), pages()),
+    damaged > 0 && problem({ message: `Left out because their records are damaged: ${damaged}. featshard repair mends them.` }),
     el("div", { className: "cards" }, ids.map(id => card(id))),
     el("div", { className: "bar" }, pages()),
   ];
@@ -24,7 +25,7 @@ async function failuresView(overview, { page = 1 }) {
   const pages = pager("failures", {}, Number(page), Math.ceil(total / FAILURES_A_PAGE));
   return [
     el("div", { className: "bar" }, el("h1", {}, `Failed inputs: ${count(total)}`), pages),
-    table(failures.map(({ path, reason }) => [path, reason])),
+    table(failures.map(({ id, path, reason }) => [id || path, reason])),
   ];
 }
 

@@ -1,24 +1,30 @@
 """Features for programs in any language."""
 
 import json
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Body, Depends, Query, Response
+import msgspec
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
 from featshard.service import answers, limits
+from featshard.service.connections import connection_of
 from featshard.service.live_store import LiveStore
 from featshard.store import FeatureStore
-from featshard.store.backends import protocol
+
+
+class BatchRequest(msgspec.Struct):
+    images: list[str | int]
+
+
+_BATCH_BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": msgspec.json.schema(BatchRequest)["$defs"]["BatchRequest"]}},
+}
 
 
 def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
     routes = APIRouter(tags=["features"])
-
-    @routes.get(protocol.MANIFEST_ROUTE, response_model=dict[str, Any])
-    def manifest() -> Response:
-        """The store's manifest: its groups, and each version's recipe, fields, names and shards."""
-        return Response(live.files().encoded_manifest(), media_type="application/json")
 
     @routes.get("/v1/ids")
     def ids(
@@ -42,23 +48,34 @@ def feature_routes(live: LiveStore, memory: limits.Allowance) -> APIRouter:
             store.get(image, group), {"id": store.image(image).id, "version": store.version(group).id}
         )
 
-    @routes.post("/v1/batches/{group}", **answers.documented("A safetensors file, by field, with `count`"))
-    def batch(
-        group: str,
-        images: Annotated[list[str | int], Body(embed=True)],
-        borrow: Annotated[Callable[[int], None], Depends(memory)],
-    ) -> Response:
+    @routes.post(
+        "/v1/batches/{group}",
+        openapi_extra={"requestBody": _BATCH_BODY},
+        **answers.documented("A safetensors file, by field, with `count`"),
+    )
+    async def batch(group: str, request: Request) -> Response:
         """Several images' arrays, stacked and zero-padded. The metadata's `ids` is a JSON list."""
+        images = await run_in_threadpool(_images_in, await request.body())
+        size = await run_in_threadpool(live.read, lambda store: store.batch_bytes(images, group))
+        limits.check_batch(len(images), size)
+        await memory.borrow(connection_of(request), size)
 
         def answer(store: FeatureStore) -> Response:
             ids = store.ids_at(map(store.position, images))
-            limits.check_batch(len(images), size := store.batch_bytes(ids, group))
-            borrow(size)
             return answers.tensors(
                 store.batch(ids, group), {"ids": json.dumps(ids), "version": store.version(group).id}
             )
 
-        limits.check_batch(len(images))
-        return live.read(answer)
+        return await run_in_threadpool(live.read, answer)
 
     return routes
+
+
+def _images_in(body: bytes) -> list[str | int]:
+    """Not through FastAPI's validation, which describes every wrong item before any limit is applied."""
+    try:
+        images = msgspec.json.decode(body, type=BatchRequest).images
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(422, f'The body must be {{"images": [names or numbers]}}: {error}') from None
+    limits.check_batch(len(images))
+    return images

@@ -16,10 +16,12 @@ from fastapi.responses import FileResponse
 from featshard.service.guard import PAGE_FILES
 from featshard.service.live_store import LiveStore
 from featshard.service.neighbours import Neighbours, vector_group
-from featshard.service.search import Kind, Search, columns_of
+from featshard.service.public_files import PublicFiles
+from featshard.service.search import Kind, Search, columns_of, intact
 from featshard.service.tokens import Access
 from featshard.service.views import Captions, image_view, photo_view
 from featshard.store import FeatshardError, FeatureStore
+from featshard.store.layout.hiding import hidden_in_json
 from featshard.store.layout.versions import UNLABELLED
 from featshard.store.upkeep.summary import summarise
 
@@ -29,7 +31,7 @@ NEIGHBOURS_SHOWN = 12
 SLOW_THREADS = 6
 
 
-def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
+def page_routes(live: LiveStore, public: PublicFiles, captions: Captions | None) -> APIRouter:
     routes, search, neighbours = APIRouter(tags=["page"]), Search(), Neighbours()
     slow = CapacityLimiter(SLOW_THREADS)  # of their own, so that visitors never hold up readers of features
     for route, name in PAGE_FILES.items():
@@ -49,7 +51,7 @@ def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
         if first_visit.acquire(blocking=False):
             preparing.start()
         store = live.now()
-        summary = msgspec.to_builtins(summarise(store))
+        summary = hidden_in_json(msgspec.to_builtins(summarise(store)))
         words = {
             kind: sorted(set(store.names(column.group, column.ids)) - {UNLABELLED})
             for kind, column in columns_of(store).items()
@@ -63,11 +65,14 @@ def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
     async def find(
         kind: Kind = "name", q: Annotated[str, Query(max_length=1000)] = "", offset: Offset = 0, limit: Limit = 60
     ) -> dict[str, Any]:
-        """The `ids` that fit, best first, and their `total`. An empty query fits every image."""
+        """The `ids` that fit, best first, their `total`, and how many were left out of this page as `damaged`. An empty
+        query fits every image."""
 
         def page(store: FeatureStore) -> dict[str, Any]:
             found = search.find(store, kind, q)
-            return {"total": len(found), "ids": store.ids_at(found[offset : offset + limit].tolist())}
+            ids = store.ids_at(found[offset : offset + limit].tolist())
+            shown = intact(store, kind, ids) if q.strip() else ids
+            return {"total": len(found), "ids": shown, "damaged": len(ids) - len(shown)}
 
         return await run_sync(live.read, page, limiter=slow)
 
@@ -97,7 +102,7 @@ def page_routes(live: LiveStore, captions: Captions | None) -> APIRouter:
     @routes.get("/v1/page/failures")
     def failures(offset: Offset = 0, limit: Limit = 100) -> dict[str, Any]:
         """The inputs that gave no features, with the reasons."""
-        found = live.now().failures()
+        found = public.now().failures
         return {"total": len(found), "failures": msgspec.to_builtins(found[offset : offset + limit])}
 
     return routes

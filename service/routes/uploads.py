@@ -14,6 +14,7 @@ from fastapi.responses import JSONResponse
 from featshard.extract.images import ImageError
 from featshard.pipelines.extraction.uploads import Stored, Upload, Uploads, already_stored
 from featshard.service import answers, limits
+from featshard.service.connections import connection_of
 from featshard.service.guard import UPLOADS_ROUTE
 from featshard.service.live_store import LiveStore
 from featshard.service.views import Captions, image_view
@@ -38,26 +39,26 @@ class UploadQueue:
 
     async def store(self, request: Request) -> Stored:
         file, digest = self._uploads.scratch / secrets.token_hex(8), ContentHash()
-        with self.places.borrowing() as borrow:
-            borrow(1)
-            try:
-                async with asyncio.timeout(RECEIVING_SECONDS):
-                    with file.open("wb") as received:
-                        async for chunk in request.stream():
-                            received.write(chunk)
-                            digest.update(chunk)
-                upload = Upload(file, digest.digest())
-                if found := await run_in_threadpool(self._live.read, partial(already_stored, content=upload.content)):
-                    return found
-                future: asyncio.Future[Stored | Exception] = asyncio.Future()
-                self._waiting.put_nowait((upload, future))
-                if isinstance(outcome := await future, Exception):
-                    raise outcome
-                return outcome
-            except TimeoutError:
-                raise HTTPException(408, f"The upload took more than {RECEIVING_SECONDS} seconds.") from None
-            finally:
-                file.unlink(missing_ok=True)
+        await self.places.borrow(connection := connection_of(request), 1)
+        try:
+            async with asyncio.timeout(RECEIVING_SECONDS):
+                with file.open("wb") as received:
+                    async for chunk in request.stream():
+                        received.write(chunk)
+                        digest.update(chunk)
+            upload = Upload(file, digest.digest())
+            if found := await run_in_threadpool(self._live.read, partial(already_stored, content=upload.content)):
+                return found
+            future: asyncio.Future[Stored | Exception] = asyncio.Future()
+            self._waiting.put_nowait((upload, future))
+            if isinstance(outcome := await future, Exception):
+                raise outcome
+            return outcome
+        except TimeoutError:
+            raise HTTPException(408, f"The upload took more than {RECEIVING_SECONDS} seconds.") from None
+        finally:
+            self.places.give_back(connection)
+            file.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._waiting.put_nowait(None)

@@ -44,6 +44,10 @@ class Service(RemoteStorage):
     def read(self, name: str) -> bytes:
         return self._ask(protocol.MANIFEST_ROUTE)
 
+    def changed_checksums(self) -> dict[str, str]:
+        words = self._ask(protocol.CHECKSUMS_ROUTE).decode().split()
+        return dict(zip(words[::2], words[1::2], strict=True))
+
     def fetch(self, pieces: Sequence[Piece]) -> Iterator[bytes | memoryview]:
         step = min(protocol.MOST_IMAGES, max(1, REQUEST_BYTES // max(1, *(piece.size for piece in pieces))))
         for folder, group in groupby(pieces, lambda piece: os.path.dirname(piece.file)):
@@ -73,6 +77,8 @@ class Service(RemoteStorage):
             if response.status == 200:
                 self._pauses = PAUSES
                 return response.data
+            if response.status == 404 and route == protocol.CHECKSUMS_ROUTE:  # the first release changes no shard
+                return b""
             cause = self._passing_cause(response)
         raise ServiceError(f"{self.location} cannot be reached: {cause}")
 

@@ -46,6 +46,10 @@ class Storage(ABC):
     def copies(self, name: str) -> tuple[str, ...]:
         return copies(name)
 
+    def changed_checksums(self) -> dict[str, str]:
+        """By name, those of the shards that it does not give out exactly as the manifest lists them."""
+        return {}
+
     def stamp(self) -> object:
         """Changes when the manifest does."""
         return self.read(MANIFEST)

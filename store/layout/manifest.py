@@ -1,5 +1,7 @@
 """The manifest: the one file that changes. A file is part of the store once the manifest lists it."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +18,7 @@ MANIFEST = "manifest.json"
 SHARDS = "shards"
 INDEX = "index"
 SPARE = "spare"  # holds a second copy of the manifest and the index, which cannot be computed again
+_ESCAPE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _HEAD = b'{"checksum":"%b",'
 _HEAD_SIZE = len(_HEAD % bytes(16))
 
@@ -70,7 +73,12 @@ class Source(msgspec.Struct, frozen=True):
     def path_of(self, image_id: str) -> Path | None:
         if self.imported:
             return None
-        return Path(self.folder, image_id.removeprefix(f"{self.name}/"))
+        path = Path(self.folder, image_id.removeprefix(f"{self.name}/"))
+        if "\\x" not in str(path) or os.path.lexists(path):
+            return path
+        # Bytes of a name that are not UTF-8 are stored as escapes, such as \xe9.
+        unescaped = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), str(path).encode())
+        return Path(os.fsdecode(unescaped)) if os.path.lexists(unescaped) else path
 
 
 class Manifest(msgspec.Struct, frozen=True, dict=True):

@@ -15,6 +15,7 @@ from xxhash import xxh3_64
 
 from featshard.store.errors import FeatshardError
 from featshard.store.files import sync
+from featshard.store.layout.hiding import hidden_in_json
 from featshard.store.layout.locations import LOCATION
 from featshard.store.layout.manifest import FORMAT, Shard
 from featshard.store.layout.records import Record
@@ -44,7 +45,8 @@ class ShardWriter:
         self._version = version
         self._made_with = {"device": device, "precision": precision}
         self._rows: dict[bytes, int] = {}
-        meta = msgspec.json.encode({"format": FORMAT, "version": version, **self._made_with})
+        described = hidden_in_json(msgspec.to_builtins(version))  # shards are served and copied as they are
+        meta = msgspec.json.encode({"format": FORMAT, "version": described, **self._made_with})
         # Longer than a page, so that LMDB writes it once and never moves it: see _locate.
         self._meta = meta.ljust(mmap.PAGESIZE + 1)
         self._waiting = [(META_KEY, self._meta)]

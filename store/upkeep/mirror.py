@@ -50,7 +50,7 @@ def mirror(
         writer.become_mirror(theirs)
 
     with open_writer(target, create=True) as writer:
-        on_latest(first, copy)
+        on_latest(first, lambda origin: copy(origin.for_whole_files()))
         report.images = len(writer.snapshot().catalog)
     return report
 

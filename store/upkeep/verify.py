@@ -52,7 +52,7 @@ def verify(store: Location, on_progress: OnProgress = lambda done, total: None) 
         sizes = [shard.size for shard in snapshot.manifest.shards()]
         return VerifyReport(len(snapshot.catalog), len(sizes), sum(sizes), damage)
 
-    return on_latest(Snapshot(store), check)
+    return on_latest(Snapshot(store), lambda snapshot: check(snapshot.for_whole_files()))
 
 
 def damaged_index(snapshot: Snapshot) -> list[Damage]:

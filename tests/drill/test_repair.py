@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from featshard.pipelines import Reporter, export_features, extract, import_features, repair, train_concepts
+from featshard.pipelines import Reporter, export_features, extract, import_features, repair, show, train_concepts
 from featshard.pipelines.execution import scheduler
 from featshard.pipelines.extraction import shard_worker
 from featshard.store import DamagedStoreError, FeatureStore
@@ -134,6 +134,18 @@ def test_any_intact_copy_of_a_photograph_will_do(tmp_path, gone):
     (folder / gone).unlink()
     assert repair(store).failed == 0
     assert_equals(store, whole)
+
+
+def test_a_file_name_that_is_not_utf_8(tmp_path):
+    folder, store = write_images(tmp_path / "photos", 1), tmp_path / "store"
+    photo = (folder / "0.png").rename(folder / os.fsdecode(b"caf\xe9.png"))
+    extract(folder, store, **EXTRACTING)
+    show(store, f"photos/{photo.name}", tmp_path / "shown.png")
+    shutil.rmtree(next(store.glob("shards/global-*")))
+    assert (repair(store).computed, verify(store).damage) == (1, [])
+    shutil.rmtree(next(store.glob("shards/global-*")))
+    write_image(photo, 99)
+    assert [failure.path for failure in repair(store, give_up=True).failures] == [f"{folder}/caf\\xe9.png"]
 
 
 def test_trained_concepts_and_imported_rows(tmp_path):

@@ -7,9 +7,8 @@ import numpy as np
 import psutil
 import pytest
 import safetensors.numpy
-from fastapi import HTTPException
 
-from featshard.service.limits import BODY_BYTES, Allowance
+from featshard.service.limits import BODY_BYTES
 from featshard.store import FeatureStore, ServiceError
 from featshard.store.backends import protocol
 from tests.support.photos import featshard
@@ -54,8 +53,10 @@ def test_records_and_batches_are_safetensors(service, root):
         ("/v1/batches/regions", {"json": {"images": [1] * (protocol.MOST_IMAGES + 1)}}, 413, "Split it"),
         ("/v1/batches/regions", {"body": bytes(BODY_BYTES + 1)}, 413, "limit"),
         ("/v1/batches/regions", {"body": iter([bytes(BODY_BYTES), b" "])}, 413, "limit"),
-        ("/v1/batches/regions", {"json": {"images": "1"}}, 422, "list"),
-        ("/v1/batches/regions", {"json": {"images": [float("nan")]}}, 422, "images.0"),
+        ("/v1/batches/regions", {"json": {"images": "1"}}, 422, "array"),
+        ("/v1/batches/regions", {"json": {"images": [float("nan")]}}, 422, "malformed"),
+        ("/v1/batches/regions", {"json": {"images": [{}] * 300_000}}, 422, "images[0]"),
+        ("/v1/batches/regions", {"body": b'{"a":' + b"[" * 100_000}, 422, "The body must be"),
         (f"/v1/stored/{REGIONS.id}", {"body": b"odd"}, 422, "entries"),
         (f"/v1/stored/{REGIONS.id}", {"body": np.array([(1, 0, 2**31)], protocol.SPAN).tobytes()}, 413, "Split it"),
         (f"/v1/stored/{REGIONS.id}", {"body": np.array([(1, 2**63, 9)], protocol.SPAN).tobytes()}, 410, "no longer"),
@@ -117,13 +118,3 @@ def test_mistakes_at_the_start(service, root, tmp_path):
     assert "Cannot listen" in featshard("serve", root, "--port", urlsplit(service.url).port, status=1).stderr
     same = {"FEATSHARD_TOKEN": READ, "FEATSHARD_UPLOAD_TOKEN": READ}
     assert "are the same" in featshard("serve", root, "--uploads", tmp_path, status=1, **same).stderr
-
-
-def test_an_allowance_refuses_what_is_beyond_it_and_gets_everything_back():
-    allowance = Allowance(10, "Full.")
-    with allowance.borrowing() as borrow:
-        borrow(7)
-        with pytest.raises(HTTPException, match="503"), allowance.borrowing() as more:
-            more(4)
-        assert allowance.used == 7
-    assert allowance.used == 0

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 from featshard.service import neighbours
-from featshard.service.search import Search
+from featshard.service.search import Search, intact
 from featshard.store import FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
 from tests.support.photos import cosines
 from tests.support.scenes import scene, subject, write_store
+from tests.support.stores import flip
 
 
 def test_search_follows_the_store_as_it_changes(tmp_path):
@@ -47,3 +48,13 @@ def test_a_lost_shard_hides_only_its_own_images(tmp_path):
         min(folder.iterdir()).unlink()
     assert Search().find(store, "object", "dog").tolist() == [9, 12, 15]
     assert len(neighbours.Neighbours().nearest(store, "scene9", 20)) == 8
+
+
+def test_damage_neither_misplaces_an_image_nor_hides_its_shard(tmp_path):
+    store = FeatureStore.open(write_store(tmp_path, range(9)))
+    (shard,) = tmp_path.glob("shards/regions-*/*")
+    cat, horse = (shard.read_bytes().index(scene(number)["regions"]["features"].tobytes()) for number in (1, 2))
+    flip(shard, cat + sum(scene(1)["regions"][field].nbytes for field in ("features", "boxes")))  # it says dog now
+    flip(shard, horse - 13)  # the size of its features points out of the file
+    found = store.ids_at(Search().find(store, "object", "dog"))
+    assert intact(store, "object", found) == [f"scenes/scene{number}.jpg" for number in (0, 3, 6)] != found

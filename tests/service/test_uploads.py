@@ -114,13 +114,10 @@ def test_what_is_refused_leaves_nothing(service, photos):
     assert not list(service.uploads.glob(".*/*/scratch/*"))
 
 
-def test_a_full_queue_refuses_at_once(service):
+def test_uploads_that_stall_give_way(service, photos):
     with ExitStack() as stalled:
         for _ in range(QUEUED_UPLOADS):
             stalled.enter_context(begin_upload(service, 10))
         while f"queued_uploads {QUEUED_UPLOADS}" not in service.request("/metrics").data.decode():
             time.sleep(0.01)
-        with begin_upload(service, 10) as connection:
-            response = connection.getresponse()
-            assert (response.status, response.headers["Retry-After"]) == (503, "1")
-        assert service.request("/v1/ids").status == 200
+        assert upload(service, photos / "coffee.png")[0]["cached"] == "true"

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from featshard.store import AmbiguousNameError, FeatshardError, FeatureStore, NotFoundError
-from featshard.store.layout.manifest import Manifest, encode_manifest
+from featshard.store.layout.manifest import Manifest, Source, encode_manifest
+from featshard.store.snapshot import Failure
+from featshard.store.writer import open_writer
 from tests.support.stores import GRID, REGIONS, add, arrays_of, assert_holds, numbered
 
 
@@ -91,6 +93,30 @@ def test_a_reader_keeps_its_snapshot_until_refreshed(store):
     assert len(store) == 21
     assert_holds(store, {"photos/0.jpg": 99})
     assert not store.refresh()
+
+
+def test_failures_keep_to_the_snapshot(tmp_path):
+    first, second = (Failure(name, f"/photos/{name}", "the file is empty") for name in "ab")
+    with open_writer(add(tmp_path, numbered(0, 1))) as writer:
+        writer.publish(failures=[first])
+        store = FeatureStore.open(tmp_path)
+        writer.replace_failures([second])
+        assert store.failures() == [first]
+        store.refresh()
+        writer.replace_failures([])
+    assert store.failures() == [second]
+
+
+def test_a_file_name_that_is_not_utf_8_is_found_again(tmp_path):
+    raw, literal = Path(os.fsdecode(bytes(tmp_path) + b"/\xfc/caf\xe9.jpg")), tmp_path / "a\\xe9.jpg"
+    raw.parent.mkdir()
+    raw.touch()
+    literal.touch()
+    assert Source("p", f"{tmp_path}/\\xfc").path_of("p/caf\\xe9.jpg") == raw
+    assert Source("p", str(tmp_path)).path_of("p/a\\xe9.jpg") == literal
+    store = FeatureStore.open(add(tmp_path / "store", {"p/caf\\xe9.jpg": 1}))
+    assert store.image(f"p/{raw.name}").id == "p/caf\\xe9.jpg"
+    assert_holds(store, {f"p/{raw.name}": 1})
 
 
 def test_reading_regions_never_touches_the_grid(store):
