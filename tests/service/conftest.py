@@ -18,10 +18,10 @@ def gallery(photos, tmp_path_factory):
     shutil.copy(folder / "chelsea.png", folder / MARKUP)
     (folder / "<b>empty.jpg").touch()
     extract(folder, home / "store", preset="compact", backbone="resnet18.a1_in1k")
-    images = [
+    images = [  # the two copies of one photograph must share a split
         {"filename": name, "split": "train" if index < 2 else "val", "sentences": [{"raw": f"a {word} indoors"}] * 5}
         for index, (name, word) in enumerate(
-            [("chelsea.png", "cat"), ("coffee.png", "cup"), ("astronaut.png", "woman"), (MARKUP, "cat")]
+            [("astronaut.png", "woman"), ("coffee.png", "cup"), ("chelsea.png", "cup"), (MARKUP, "woman")]
         )
     ]
     (home / "captions.json").write_text(json.dumps({"images": images}))

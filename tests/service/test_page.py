@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from featshard.pipelines import caption
 from featshard.store import FeatureStore
 from tests.service.conftest import MARKUP
 from tests.support.browser import chromium, sign_in
@@ -62,10 +63,11 @@ def test_browsing(page, gallery_service):
     expect(page.locator("main")).to_contain_text("facebook/detr-resnet-50")
 
 
-def test_boxes_lie_where_they_should_and_words_show_attention(page, gallery_service):
+def test_boxes_lie_where_they_should_and_words_show_attention(page, gallery, gallery_service):
     page.goto(f"{gallery_service.url}/#image?id=coffee")
     sign_in(page, READ)
-    expect(page.locator(".caption")).to_contain_text("a cup")
+    (expected,) = caption(gallery / "run", gallery / "store", images=["coffee"]).captions
+    expect(page.locator(".caption")).to_have_text(expected.caption)
     stage, best = page.locator(".stage").bounding_box(), page.locator(".box").last.bounding_box()
     left, top, right, _ = FeatureStore.open(gallery_service.root).get("coffee", "regions")["boxes"][0]
     drawn = [each * 600 / stage["width"] for each in (best["x"] - stage["x"], best["y"] - stage["y"], best["width"])]
