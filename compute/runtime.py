@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from featshard.compute import onednn
-from featshard.compute.resources import Device, Precision
+from featshard.compute.resources import Device, Precision, ran_out_of_memory
 from featshard.store.errors import FeatshardError
 
 MOST_STREAMS = 8
@@ -81,13 +81,16 @@ class DeviceMemoryError(FeatshardError):
 
 @contextmanager
 def memory_checked() -> Iterator[None]:
-    """CUDA, cuBLAS and cuDNN each have their own way to say that memory has run out."""
     try:
         yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)):
+    except Exception as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or ran_out_of_memory(error)):
+            raise
+        if isinstance(error, torch.OutOfMemoryError) or re.search("CUDA|CUBLAS|CUDNN", str(error)):
             raise DeviceMemoryError("The GPU has too little free memory. Free some, or use --device cpu.") from None
-        raise
+        raise DeviceMemoryError(
+            "Too little memory is free for the models. Free some, or use fewer --workers."
+        ) from None
 
 
 def _cpu_has_onednn() -> bool:

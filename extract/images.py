@@ -1,4 +1,4 @@
-"""Any image file as upright 8-bit RGB: what a viewer would show."""
+"""Any image file as upright 8-bit sRGB: what a viewer would show."""
 
 import io
 import os
@@ -11,8 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
+from featshard.compute.resources import ran_out_of_memory
+from featshard.extract.colour import to_srgb
+from featshard.extract.jpeg_ending import with_end_marker
+from featshard.extract.sample_range import to_8_bits
 from featshard.store.errors import FeatshardError
 
 pillow_heif.register_heif_opener()
@@ -21,6 +25,8 @@ DECODING = "exif-upright, first frame, alpha on white"  # part of every recipe
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
 LARGE_PIXELS = 30_000_000
+DECODER_BYTES_PER_PIXEL = 8  # the most that one needs beside the picture
+NO_MEMORY = "too little memory is free for it; the file may well be sound"
 # Not every format that Pillow knows: it hands some, such as EPS, to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 READABLE_SUFFIXES = frozenset(
@@ -35,6 +41,8 @@ UNREADABLE_SUFFIXES = frozenset(
 # Pillow's own limit would refuse photographs from 200-megapixel phones; ours is checked in `decoded`.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+# It would also refuse a PNG for a colour profile or a text of over 1 MB. Their sum stays limited.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|JpegImagePlugin)")  # about odd metadata
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -94,6 +102,8 @@ def read_image_file(path: str | Path) -> bytes:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ImageError(f"cannot be read: {error.strerror}") from error
+    except MemoryError:
+        raise ImageError(NO_MEMORY) from None
     if not data:
         raise ImageError("the file is empty")
     return data
@@ -110,9 +120,9 @@ def decoded(data: bytes, enough_side: int | None = None) -> Iterator[Image.Image
     if enough_side:
         image.draft(None, (enough_side, enough_side))
     with _one_large_image if pixels > LARGE_PIXELS else nullcontext():
-        with _as_image_error():
-            image.load()  # which turns a TIFF upright, and removes its orientation
-            rgb = _upright(_to_rgb(image), _orientation(image))
+        with _as_image_error(pixels):
+            image = _loaded(image, data)  # which turns a TIFF upright, and removes its orientation
+            rgb = _upright(to_srgb(_on_white(to_8_bits(image, data)), image, data), _orientation(image))
         try:
             yield rgb
         finally:
@@ -121,15 +131,40 @@ def decoded(data: bytes, enough_side: int | None = None) -> Iterator[Image.Image
 
 
 @contextmanager
-def _as_image_error() -> Iterator[None]:
+def _as_image_error(pixels: int = 0) -> Iterator[None]:
     try:
         yield
+    except FeatshardError as error:
+        raise ImageError(str(error)) from None
     except UnidentifiedImageError:
         raise ImageError("not an image in a known format, or its header is damaged") from None
     except Image.DecompressionBombError:
         raise ImageError(f"too large: the limit is {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise every kind of exception on damaged files
+        if ran_out_of_memory(error) or not _can_allocate(pixels * DECODER_BYTES_PER_PIXEL):
+            raise ImageError(NO_MEMORY) from None
         raise ImageError(f"truncated or damaged: {str(error).strip() or type(error).__name__}") from error
+
+
+def _can_allocate(size: int) -> bool:
+    """libjpeg and others report a failed allocation as broken data."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True
+
+
+def _loaded(image: Image.Image, data: bytes) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        if image.format not in ("JPEG", "MPO") or not (whole := with_end_marker(data, len(image.getbands()))):
+            raise
+        image.close()
+        image = Image.open(io.BytesIO(whole), formats=["JPEG"])
+        image.load()
+    return image
 
 
 def _orientation(image: Image.Image) -> object:
@@ -144,47 +179,10 @@ def _upright(image: Image.Image, orientation: object) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _to_8_bits(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = _through_profile(image, profile)
+def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return image if image.mode in ("RGB", "CMYK") else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
     page = Image.new("RGB", image.size, "white")
     page.paste(layer, mask=layer)
     return page
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns 16-bit grey white and 0–1 floats black."""
-    samples = np.asarray(image)
-    values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
-    lowest, highest = float(values.min()), float(values.max())
-    scales: tuple[int, ...] = (1, 255, 65535) if image.mode == "F" else (255, 65535) if image.mode == "I" else (65535,)
-    tags = getattr(image, "tag_v2", {})
-    if image.format == "PPM" and image.mode == "I":  # Pillow has stretched it to 16 bits
-        scales = (65535,)
-    elif tags.get(ExifTags.Base.BitsPerSample) == (12,):
-        scales = (4095,)
-    white = next((scale for scale in scales if highest <= scale), highest)
-    black, white = (lowest, highest) if lowest < 0 else (0, white)
-    values -= black
-    values *= 255 / ((white - black) or 1)
-    grey = values.round(out=values).astype(np.uint8)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white; Pillow inverts only 8 bits
-        grey = 255 - grey
-    if (transparent := image.info.get("transparency")) is not None:
-        grey[samples == transparent] = 255
-    return Image.fromarray(grey)
-
-
-def _through_profile(image: Image.Image, profile: bytes) -> Image.Image:
-    try:
-        return (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-            or image
-        )
-    except ImageCms.PyCMSError:
-        return image  # viewers, too, ignore a profile that is damaged or is not for CMYK
