@@ -71,13 +71,28 @@ def _with_ids(files: Iterable[FoundFile], snapshot: Snapshot) -> Iterator[Input]
     for file in files:
         folder, name = os.path.split(printable(file.path))
         folders = (folder, *map(printable, file.other_folders))
-        for source, path in ((each, f"{at}/{name}") for at in folders for each in sources_above(at)):
-            stored = _entry(catalog, id_under(source, path))
-            if stored and stored.source == source:
-                yield Input(stored.id, file._replace(source=source), stored)
-                break
+        ways = ((source, f"{at}/{name}") for at in folders for source in sources_above(at))
+        entries = ((source, _entry(catalog, id_under(source, path))) for source, path in ways)
+        known = [entry for source, entry in entries if entry and entry.source == source]
+        if stored := _stored_as(file, known, sources_at):
+            yield Input(stored.id, file._replace(source=stored.source), stored)
         else:
             yield Input(file.id, file, _entry(catalog, file.id))
+
+
+def _stored_as(file: FoundFile, known: list[ImageEntry], sources_at: dict[str, list[Source]]) -> ImageEntry | None:
+    """Which of the images that were stored from this path the file is, or is an edit of. A folder such as a camera's
+    may be refilled and extracted under another --name, and its new files are no edits of the earlier ones."""
+    known.sort(key=lambda each: each.source.name != file.source.name)
+    if unchanged := next((each for each in known if each.stamp == file.stamp), None):
+        return unchanged
+    editable = [
+        each
+        for each in known
+        if each.source.name == file.source.name or not (file.has_chosen_name or len(sources_at[each.source.folder]) > 1)
+    ]
+    content = content_or_none(file.path) if len(editable) < len(known) else None
+    return next((each for each in known if each.content == content), editable[0] if editable else None)
 
 
 def _entry(catalog: Catalog, image_id: str) -> ImageEntry | None:

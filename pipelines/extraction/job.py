@@ -20,6 +20,7 @@ from featshard.pipelines.extraction import disk_space
 from featshard.pipelines.extraction.collector import collector_paused
 from featshard.pipelines.extraction.given_boxes import BoxSource, GivenBoxes, boxes_digest
 from featshard.pipelines.extraction.identity import Input, identify
+from featshard.pipelines.extraction.leftovers import is_obsolete, removed_if_left_empty
 from featshard.pipelines.extraction.planning import Cache, Plan, WorkItem
 from featshard.pipelines.extraction.scanning import FoundFile, check_sources, printable, scan
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
@@ -42,6 +43,8 @@ class ExtractionReport:
     failed: int
     seconds: float
     failures: list[Failure]
+    new: int = 0  # of those extracted or cached, how many have an id that the store lacked
+    replaced: int = 0  # and how many took the place of another picture under their id
 
 
 def extract(
@@ -66,6 +69,7 @@ def extract(
     precision: Precision = "auto",
     name: str | None = None,
     replace: bool = False,
+    recompute: bool = False,
     reporter: Reporter | None = None,
 ) -> ExtractionReport:
     """Add the features of every image under `sources` to `store`, computing only what it lacks.
@@ -96,7 +100,10 @@ def extract(
     for version in existing.versions if features is None and feature_set is None else ():
         if version.group not in recipe.versions:
             reporter.message(f"New images get no {version.group}: they were made {existing.obstacle(version)}.")
-    report = extract_by_recipe(recipe, paths, files, root, resources, reporter, given_boxes, replace=replace)
+    with removed_if_left_empty(root):
+        report = extract_by_recipe(
+            recipe, paths, files, root, resources, reporter, given_boxes, replace=replace, recompute=recompute
+        )
     return changed(report, seconds=time.monotonic() - started)
 
 
@@ -104,7 +111,7 @@ def find_images(paths: Sequence[Path], name: str | None) -> list[FoundFile]:
     check_sources(paths, name)
     with collector_paused():
         files = list(scan(paths, name))
-    if not any(file.named or is_image_file(file.path) for file in files):
+    if not any(file.error or is_image_file(file.path) for file in files):
         raise FeatshardError(f"There are no images in {printable(', '.join(map(str, paths)))}.")
     return files
 
@@ -119,6 +126,7 @@ def extract_by_recipe(
     given_boxes: GivenBoxes | None = None,
     *,
     replace: bool = False,
+    recompute: bool = False,
 ) -> ExtractionReport:
     """`files` are those that were found under `paths`."""
     started = time.monotonic()
@@ -129,7 +137,9 @@ def extract_by_recipe(
         if given_boxes:
             inputs = _with_boxes(inputs, given_boxes)
             _keep_boxes_of_other_sets(inputs, recipe, Existing.in_store(writer.at_opening))
-        cache = Cache(writer.at_opening, recipe.versions, float32_only=resources.precision == "float32")
+        cache = Cache(
+            writer.at_opening, recipe.versions, float32_only=resources.precision == "float32", recompute=recompute
+        )
         with closing(Plan(inputs, writer.at_opening, recipe.versions, cache)) as plan:
             run = _Extraction(writer, recipe, plan, reporter)
             run.forget_failures(inputs, paths)
@@ -139,7 +149,8 @@ def extract_by_recipe(
                     ShardJob(needed, resources.device, resources.precision, writer.scratch, _samples(inputs)), resources
                 )
             run.publish()
-    return ExtractionReport(plan.extracted, plan.cached, len(plan.failures), time.monotonic() - started, plan.failures)
+    seconds, changes = time.monotonic() - started, (len(plan.new), len(plan.replaced))
+    return ExtractionReport(plan.extracted, plan.cached, len(plan.failures), seconds, plan.failures, *changes)
 
 
 class _Extraction:
@@ -151,13 +162,13 @@ class _Extraction:
         self._published_at = time.monotonic()
 
     def forget_failures(self, inputs: Sequence[Input], sources: Sequence[Path]) -> None:
-        """Those under these sources are about to be tried again, or their files are gone."""
+        """Those under these sources are about to be tried again."""
         if failures := self._writer.at_opening.failures():
             ids = {each.id for each in inputs}
             folders = tuple(os.path.join(printable(os.path.realpath(source)), "") for source in sources)
             kept = [each for each in failures if each.id not in ids and not f"{each.path}/".startswith(folders)]
             self._killers = {each.path for each in set(failures).difference(kept) if each.killed_worker}
-            self._writer.replace_failures(kept)
+            self._writer.replace_failures(each for each in kept if not is_obsolete(each, self._writer.at_opening))
 
     def look_ahead(self) -> bool:
         """Read enough files to know whether there is work, and whether it fits the disk."""
@@ -191,7 +202,10 @@ class _Extraction:
         )
 
     def publish(self, shards: Sequence[SealedShard] = ()) -> None:
-        self._writer.publish(shards, *self._plan.take_news())
+        entries, failures = self._plan.take_news()
+        self._writer.publish(
+            shards, entries, [each for each in failures if not is_obsolete(each, self._writer.at_opening)]
+        )
         self._published_at = time.monotonic()
 
     def items(self) -> Iterator[WorkItem]:

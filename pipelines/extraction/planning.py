@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from featshard.store.threads import map_ahead
 
 HASHING_THREADS = 4
 HASHING_CHUNK = 64
+SIZES_KEPT = 1 << 16
 Size = tuple[int, int]
 Subject = tuple[bytes, int]  # what features depend on: an image's content and the digest of its given boxes
 
@@ -41,7 +43,9 @@ class WorkItem(NamedTuple):
 class Cache:
     """Which records a store already has that are good enough for this job."""
 
-    def __init__(self, snapshot: Snapshot, versions: Mapping[str, Version], *, float32_only: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, versions: Mapping[str, Version], *, float32_only: bool, recompute: bool = False
+    ) -> None:
         self._snapshot = snapshot
         self._versions = versions
         self._usable_shards: dict[str, NDArray[np.bool_]] = {}
@@ -50,7 +54,7 @@ class Cache:
                 snapshot.check_sizes(version.id)
                 usable = self._usable_shards[group] = np.zeros(snapshot.manifest.next_shard, bool)
                 for number, shard in series.shards.items():
-                    usable[number] = shard.precision == "float32" or not float32_only
+                    usable[number] = not recompute and (shard.precision == "float32" or not float32_only)
 
     def missing_groups(self, subjects: Sequence[Subject]) -> list[tuple[str, ...]]:
         stored = [self._has(group, _keys(subjects, version)).tolist() for group, version in self._versions.items()]
@@ -78,9 +82,12 @@ class Plan:
     ) -> None:
         self.total = len(inputs)
         self.extracted = self.cached = 0
+        self.new: set[str] = set()  # ids
+        self.replaced: set[str] = set()
         self.failures: list[Failure] = []
         self.ready: deque[WorkItem] = deque()
-        self._catalog, self._groups, self._cache = snapshot.catalog, tuple(versions), cache
+        self._groups, self._cache = tuple(versions), cache
+        self._stored_size = lru_cache(SIZES_KEPT)(snapshot.catalog.size_of)  # it goes through all of an image's copies
         self._new_entries: list[ImageEntry] = []
         self._failures_taken = 0
         self._waiting: dict[Subject, list[Input]] = {}
@@ -157,7 +164,7 @@ class Plan:
     def _known_size(self, each: Input, content: bytes) -> Size | None:
         if each.stored and each.stored.content == content:
             return each.stored.width, each.stored.height
-        return self._catalog.size_of(content)
+        return self._stored_size(content)
 
     def _close(self, item: WorkItem) -> list[Input]:
         self._records_to_make.subtract(item.groups)
@@ -173,6 +180,8 @@ class Plan:
             if earlier and earlier.exists():
                 source = stored.source  # only a move hands the id over; a copy may later be edited
         entry = ImageEntry(each.id, source, content, each.file.stamp, *size, digest)
+        if not stored or stored.content != content:
+            (self.replaced if stored else self.new).add(each.id)
         if entry != stored:
             self._new_entries.append(entry)
 

@@ -1,6 +1,7 @@
 """Finds the files under the user's sources, and the ids that they would get."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class FoundFile(NamedTuple):
     other_folders: tuple[str, ...] = ()  # the same folder, through or past symbolic links
     named: bool = False  # given as a source itself, so it is never passed over
     error: str | None = None  # why it will fail, if that is known without reading it
+    has_chosen_name: bool = False  # its source's name comes from --name
 
     @property
     def id(self) -> str:
@@ -47,29 +49,44 @@ def check_sources(sources: Sequence[Path], name: str | None) -> None:
             raise FeatshardError(f"{printable(str(source))} does not exist.")
 
 
+class _Folder(NamedTuple):
+    path: str
+    as_given: str
+    source: Source
+
+
 def scan(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
     """Every file once, in a fixed order, without reading any."""
     seen: set[str] = set()
+    for file in _files(sources, name):
+        if file.path not in seen:
+            seen.add(file.path)
+            yield file._replace(has_chosen_name=True) if name else file
+
+
+def _files(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
+    """Each folder is read once. Links to folders come last, so that the way with the fewest of them gives the ids."""
+    visited: set[str] = set()
+    links: deque[_Folder] = deque()
     for given in sources:
         folder = given if given.is_dir() else given.parent
         real_folder = os.path.realpath(folder)
         own_name = os.path.basename(os.path.abspath(folder)) or "root"
         source = Source(name or printable(own_name), printable(real_folder))
         if given.is_dir():
-            files = _walk(real_folder, os.path.abspath(folder), source, ancestors=frozenset())
+            yield from _walk(_Folder(real_folder, os.path.abspath(folder), source), visited, links)
         else:
             path = os.path.join(real_folder, given.name)
-            files = iter([FoundFile(path, source, file_stamp(path), (os.path.abspath(folder),), named=True)])
-        for file in files:
-            if file.path not in seen:
-                seen.add(file.path)
-                yield file
+            yield FoundFile(path, source, file_stamp(path), (os.path.abspath(folder),), named=True)
+    while links:
+        yield from _walk(links.popleft(), visited, links)
 
 
-def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str]) -> Iterator[FoundFile]:
-    real_folder = os.path.realpath(folder)
-    if real_folder in ancestors:  # a link that loops
+def _walk(start: _Folder, visited: set[str], links: deque[_Folder]) -> Iterator[FoundFile]:
+    folder, as_given, source = start
+    if (real_folder := os.path.realpath(folder)) in visited:
         return
+    visited.add(real_folder)
     try:
         with os.scandir(folder) as listing:
             entries = {entry.name: entry for entry in listing if not entry.name.startswith(".")}
@@ -82,8 +99,13 @@ def _walk(folder: str, as_given: str, source: Source, ancestors: frozenset[str])
     for name, entry in sorted(entries.items()):
         is_link = entry.is_symlink()
         if os.path.isdir(entry) if is_link else entry.is_dir():
-            if name not in SYSTEM_FOLDERS:
-                yield from _walk(entry.path, os.path.join(as_given, name), source, ancestors | {real_folder})
+            if name in SYSTEM_FOLDERS:
+                continue
+            inner = _Folder(entry.path, os.path.join(as_given, name), source)
+            if is_link:
+                links.append(inner)
+            else:
+                yield from _walk(inner, visited, links)
         elif is_link or entry.is_file():
             yield FoundFile(entry.path, source, file_stamp(os.path.join(real_folder, name)), other_folders)
 

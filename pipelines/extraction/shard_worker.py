@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from featshard.compute.allocator import release_freed_memory
+from featshard.compute.resources import ran_out_of_memory
 from featshard.compute.runtime import DeviceMemoryError, Runtime, memory_checked
 from featshard.extract.extractor import Extractor, Prepared
-from featshard.extract.images import ImageError, decoded, read_image_file
+from featshard.extract.images import NO_MEMORY, ImageError, decoded, read_image_file
 from featshard.extract.producer import Photo
 from featshard.pipelines.execution.tasks import Finished, Task
 from featshard.pipelines.extraction.planning import Size, WorkItem
@@ -99,6 +100,10 @@ class ShardWorker:
                 return _Decoded(position, self._loaded().prepare(Photo(image, item.boxes, item.content), item.groups))
         except ImageError as error:
             return _Decoded(position, str(error))
+        except (MemoryError, RuntimeError) as error:  # while resizing it
+            if not ran_out_of_memory(error):
+                raise
+            return _Decoded(position, NO_MEMORY)
 
     def _compute(self, task: Task[WorkItem], batch: list[_Decoded]) -> list[_Computed]:
         features = iter(self._features([prepared for _, prepared in batch if not isinstance(prepared, str)]))
