@@ -18,9 +18,10 @@ TO_SRGB_PRIMARIES = {
     DISPLAY_P3: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),
 }
 PAPER_WHITE, HLG_PEAK = 203, 1000  # cd/m², from ITU-R BT.2408
+LUMINANCE = np.array([0.2627, 0.678, 0.0593], np.float32)  # of BT.2020's primaries
 KNEE = 0.5  # of paper white; what is brighter is compressed to make room for highlights
-# The mean change, in levels, from which a profile is applied. Adobe RGB and Display P3 make 10, BT.2020 17 and ProPhoto 22.
-# One in seven of COCO's photographs has a milder one, and published features and our released versions ignore those.
+# The mean change, in levels, from which a profile is applied: Adobe RGB and Display P3 make 10, BT.2020 17.
+# One in seven of COCO's photographs has a mild one, and published features and our released versions ignore those.
 FAR_FROM_SRGB = 14
 STRIP_PIXELS = 1 << 20
 
@@ -69,8 +70,8 @@ def _from_code_points(image: Image.Image, primaries: int, transfer: int) -> Imag
     def light_of(pixels: NDArray[np.uint8]) -> Light:
         light = decoding[pixels]
         if transfer == HLG:  # it holds the scene's light, which a display shows with more contrast
-            light *= (light @ np.float32([0.2627, 0.678, 0.0593]))[..., None] ** 0.2 * (HLG_PEAK / PAPER_WHITE)
-        return np.maximum(light @ matrix.T, 0)
+            light *= (light @ LUMINANCE)[..., None] ** 0.2 * (HLG_PEAK / PAPER_WHITE)
+        return np.asarray(light @ matrix.T).clip(min=0)
 
     pixels, peak = np.array(image), 1.0
     if transfer in (PQ, HLG):

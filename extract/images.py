@@ -114,7 +114,7 @@ def decoded(data: bytes, enough_side: int | None = None) -> Iterator[Image.Image
     """The picture, for the length of the block. Threads take turns at large ones, to bound memory.
     With `enough_side`, a JPEG may come smaller and sooner, which is for display and never for features."""
     with _as_image_error():
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
     if (pixels := image.width * image.height) > MAX_PIXELS:
         raise ImageError(f"too large: {image.width}×{image.height}, and the limit is {MAX_PIXELS:,} pixels")
     if enough_side:

@@ -38,7 +38,8 @@ def _across_classes(candidates: Candidates, frame: Frame, kept: Tensor) -> Tenso
     pairs = are_close & ((overlaps > threshold) | just_missed)
     pairs |= could_be_kept & ((overlaps - threshold).abs() < IOU_MARGIN)
     # The likeliest class decides how a box is refined.
-    return _members(pairs, kept) | (could_be_kept & (best - second < SCORE_MARGIN))
+    has_two_classes: Tensor = could_be_kept & (best - second < SCORE_MARGIN)
+    return _members(pairs, kept) | has_two_classes
 
 
 def _class_by_class(candidates: Candidates, frame: Frame, kept: Tensor, cut: float) -> Tensor:
