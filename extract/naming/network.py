@@ -25,6 +25,11 @@ class NamingNetwork:
         self._rules, self._runtime = naming.spec.rules, runtime
         self._head = Head(naming.encoder.vision_weights(runtime))
         self._objects, self._attributes, self._people = (torch.tensor(each) for each in embeddings)
+        self._attributes = functional.normalize(self._attributes, dim=1)
+        self._attribute_count = len(naming.spec.attributes)
+        # All cells lean towards what an empty token gives, and so would favour a few words everywhere.
+        empty = self._head.each_alone(torch.zeros(1, self._objects.shape[1], device=runtime.device)).cpu()
+        self._common = functional.normalize(empty, dim=1)
         ids = {word.casefold(): number for number, word in enumerate(naming.spec.objects)}
         classes = naming.detector.version("regions").names["labels"] if naming.detector else []
         self._object_of_class = torch.tensor([ids.get(name.casefold(), -1) for name in classes])
@@ -48,33 +53,43 @@ class NamingNetwork:
         size, given = image
         boxes = detected["regions"]["boxes"] if detected else given
         assert boxes is not None
-        corners, rules = in_unit_square(boxes, size), self._rules
+        corners = in_unit_square(boxes, size)
         vectors = functional.normalize(pool_boxes(cells, corners), dim=1)
-        cosines = vectors @ self._objects.T
-        chances, trust = self._chances(cosines, rules.no_object), torch.ones(len(boxes))
-        is_person = (vectors @ self._people.T).amax(dim=1) >= cosines.amax(dim=1).clamp(
-            min=rules.no_object
-        ) - rules.person_margin
+        sides = (corners[:, 2:] - corners[:, :2]) * torch.tensor([cells.shape[1], cells.shape[0]])
+        resolved = (sides / self._rules.least_cells).clamp(max=1).prod(dim=1, keepdim=True)
+        chances, detection_scores = self._object_chances(vectors) * resolved, torch.ones(len(boxes))
+        is_person = self._may_be_person(vectors)
         if detected:
-            classes, trust = (torch.from_numpy(detected["regions"][field]) for field in ("labels", "label_scores"))
-            chances = self._with_detections(chances, classes, trust)
+            classes, detection_scores = (torch.tensor(detected["regions"][each]) for each in ("labels", "label_scores"))
+            chances = self._with_detections(chances, classes, detection_scores)
             is_person |= self._is_person_class[classes]
         scores, labels = chances.max(dim=1)
         is_person |= self._is_person_object[labels]
-        attribute_scores, attributes = self._chances(vectors @ self._attributes.T, rules.no_attribute).max(dim=1)
+        attribute_scores, attributes = (self._attribute_chances(vectors, labels) * resolved).max(dim=1)
         regions = {
             "features": pool_boxes(torch.from_numpy(pooled["grid"]["features"]).float(), corners).half(),
             "labels": labels.int(),
             "label_scores": scores,
-            "attributes": attributes.masked_fill(is_person, len(self._attributes)).int(),
+            "attributes": attributes.masked_fill(is_person, self._attribute_count).int(),
             "attribute_scores": attribute_scores.masked_fill(is_person, 0),
-            "detection_scores": trust,
+            "detection_scores": detection_scores,
         }
         arrays = {field: tensor.numpy() for field, tensor in regions.items()} | {"boxes": boxes}
         return {"regions": arrays, "concepts": self._concepts(chances, encoded["global"]["features"])}
 
-    def _chances(self, cosines: Tensor, none_of_these: float) -> Tensor:
-        return (functional.pad(cosines, (0, 1), value=none_of_these) * self._rules.sharpness).softmax(dim=1)[:, :-1]
+    def _object_chances(self, vectors: Tensor) -> Tensor:
+        cosines = functional.pad(vectors @ self._objects.T, (0, 1), value=self._rules.no_object)
+        return (cosines * self._rules.object_sharpness).softmax(dim=1)[:, :-1]
+
+    def _attribute_chances(self, vectors: Tensor, labels: Tensor) -> Tensor:
+        evidence = vectors - vectors @ self._common.T * self._common - self._rules.association * self._objects[labels]
+        chances = (evidence @ self._attributes.T * self._rules.attribute_sharpness).softmax(dim=1)
+        return chances[:, : self._attribute_count]
+
+    def _may_be_person(self, vectors: Tensor) -> Tensor:
+        """Whatever the list calls people, and in whatever language."""
+        needed = (vectors @ self._objects.T).amax(dim=1) - self._rules.person_margin
+        return (vectors @ self._people.T).amax(dim=1) >= needed.clamp(*self._rules.person_cosines)
 
     def _with_detections(self, chances: Tensor, classes: Tensor, scores: Tensor) -> Tensor:
         """A confident detection keeps its class and score. Otherwise the text shares what the detector leaves."""
@@ -87,7 +102,7 @@ class NamingNetwork:
     def _concepts(self, chances: Tensor, whole: NDArray[Any]) -> Arrays:
         """A word's best chance in any region or in the whole picture. Regions overlap, so a noisy-OR would count
         the same evidence many times."""
-        cosines = functional.normalize(torch.from_numpy(whole).float()[None], dim=1) @ self._objects.T
-        best = torch.cat([chances, self._chances(cosines, self._rules.no_object)]).amax(dim=0)
+        of_whole = self._object_chances(functional.normalize(torch.from_numpy(whole).float()[None], dim=1))
+        best = torch.cat([chances, of_whole]).amax(dim=0)
         scores, ids = (each[:CONCEPTS_KEPT] for each in best.sort(descending=True, stable=True))
         return {"words": ids.int().numpy(), "scores": scores.numpy()}

@@ -26,14 +26,18 @@ class Rules(msgspec.Struct, frozen=True):
     """A store keeps its own, so these defaults can change. docs/models.md says how they were chosen."""
 
     object_prompt: str = "a photo of a {}."
-    attribute_prompt: str = "a {} surface"
-    sharpness: float = 112.0  # of the softmax over cosines
+    object_sharpness: float = 112.0  # of the softmax over cosines
     no_object: float = 0.055  # the cosine of "none of these", without which a short list would always be sure
-    no_attribute: float = 0.035
+    attribute_prompts: tuple[str, ...] = ("a photo of a {} object.", "a {} surface")
+    attribute_sharpness: float = 150.0
+    rival_attributes: str = "black white grey red orange yellow green blue brown"  # they do the same for attributes
+    association: float = 0.12  # how much of an attribute's likeness to the label counts against it: "wet faucet"
+    least_cells: float = 2.0  # a narrower box shows mostly its surroundings, and its scores shrink with it
     confident_detection: float = 0.5
     weak_detection_trust: float = 0.5  # in the text's answer, where the detector is unsure of its own
-    person_margin: float = 0.03  # a region may be a person if a probe's cosine is this near the best one's
     person_probes: tuple[str, ...] = ("person", "face", "hand")
+    person_margin: float = 0.03  # a region may show a person if a probe's cosine is this near the best object's,
+    person_cosines: tuple[float, float] = (0.04, 0.055)  # but never below the first, and always above the second
     person_words: str = PERSON_WORDS
 
 
@@ -69,7 +73,7 @@ class NamingSpec(Spec, frozen=True, kw_only=True, tag="naming"):
 
 class Embeddings(NamedTuple):
     objects: NDArray[np.float32]
-    attributes: NDArray[np.float32]
+    attributes: NDArray[np.float32]  # the spec's, and then their rivals
     people: NDArray[np.float32]
 
 
@@ -112,10 +116,13 @@ class Naming(Producer):
         """The embeddings then travel with the job, so workers never load the text tower."""
         if self.embeddings is None:
             spec, rules = self.spec, self.spec.rules
-            prompts = [rules.object_prompt.replace("{}", word) for word in (*spec.objects, *rules.person_probes)]
-            vectors = self._embed(prompts + [rules.attribute_prompt.replace("{}", word) for word in spec.attributes])
-            objects, people, attributes = np.split(vectors, [len(spec.objects), len(prompts)])
-            self.embeddings = Embeddings(objects, attributes, people)
+            attributes = [word.lower() for word in spec.attributes]
+            attributes += [word for word in rules.rival_attributes.split() if word not in attributes]
+            lists = [(rules.object_prompt, spec.objects), (rules.object_prompt, rules.person_probes)]
+            lists += [(prompt, tuple(attributes)) for prompt in rules.attribute_prompts]
+            vectors = self._embed([prompt.replace("{}", word) for prompt, words in lists for word in words])
+            objects, people, *by_prompt = np.split(vectors, np.cumsum([len(words) for _, words in lists])[:-1])
+            self.embeddings = Embeddings(objects, np.sum(by_prompt, axis=0), people)
 
     def load(self, runtime: "Runtime") -> Network:
         from featshard.extract.naming.network import NamingNetwork

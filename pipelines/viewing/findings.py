@@ -61,7 +61,8 @@ def _regions(regions: Arrays, concepts: Arrays, names: Names, concept_names: Nam
         label = _finding(regions, names, "label", index)
         if label and (is_detection[index] or label not in seen):
             attribute = _finding(regions, names, "attribute", index) or _from_captions(corners, concepts, concept_names)
-            name = f"{attribute} {label}" if attribute not in (None, label) and not is_person(label) else label
+            adds_something = attribute and attribute not in label.split() and not is_person(label)
+            name = f"{attribute} {label}" if adds_something else label
             seen.add(label)
         described.append(Region(tuple(corners.tolist()), name, float(scores[index])))
     return sorted(described, key=lambda region: region.name is None)
