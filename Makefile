@@ -27,7 +27,7 @@ demo/photos: | install
 	$(BIN)/python -c 'import pathlib, tests.support.photos as t; t.sample_photos(pathlib.Path("$@"))'
 
 demo: demo/photos
-	$(BIN)/featshard extract demo/photos -o demo/photos.store --preset compact
+	$(BIN)/featshard extract demo/photos -o demo/photos.store
 	$(BIN)/featshard info demo/photos.store
 	$(BIN)/featshard show demo/photos.store coffee -o demo/coffee.png
 	@echo "Open demo/coffee.png to see the labelled boxes."

@@ -26,19 +26,20 @@ from msgspec.structs import replace
 from benchmarks.captioning_peer import keep_equivalent, load_peer
 from benchmarks.timing import machine, timed, timed_in_new_process
 from featshard.captioner import run_folder
-from featshard.captioner.config import default_schedule, model_config
 from featshard.captioner.data import Dataset, Vocabulary, load_dataset
+from featshard.captioner.models.registry import family_of
+from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training.checkpoint import save_weights
 from featshard.captioner.training.optimizers import make_optimizer, update
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
 from featshard.cli.figure_table import print_figures
+from featshard.compute.resources import Resources
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines import caption
+from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training import run_setup
-from featshard.pipelines.training.run_features import RunFeatures
-from featshard.pipelines.training.worker import captioner_runtime
 from featshard.store import FeatureStore
 
 IMAGES, PER_IMAGE, WORDS, DECODING_BATCH = 16, 5, 16, 50
@@ -98,22 +99,22 @@ def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset,
 
 
 def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
-    config, schedule = (
-        replace(model_config(name, "paper", has_grid=False), project_regions=True, rectify_regions=name == "updown"),
-        default_schedule(name, "paper"),
-    )
-    runtime, images = captioner_runtime("cpu", "auto"), dataset.split("train")
+    config, updown = (family_of(each).sized(each, "paper", has_grid=False) for each in (name, "updown"))
+    if name == "updown":
+        config = replace(config, project_regions=True, rectify_regions=True)
+    schedule = config.schedule("paper", len(dataset.images))
+    runtime, images = captioner_runtime(Resources("cpu", "auto")), dataset.split("train")
     folder.mkdir()
     run = run_folder.Run(folder, run_setup.describe_run(store, dataset, config, schedule, 0))
     run_setup.begin_run(run, dataset, ConceptRecipe.of_store(store.snapshot))
-    setting = Setting(read=None, device=runtime.device, dtype=runtime.dtype, team=Team(), on_step=None, on_epoch=None)
+    setting = Setting(read=None, runtime=runtime, team=Team(), on_step=None, say=None)
     trainer, features, random = Trainer(run, images, [], setting), RunFeatures(run, store), np.random.default_rng(0)
 
     def learn(objective: Callable[..., object], batch: np.ndarray) -> None:
         objective(batch, features.tensors([images[index].id for index in batch], runtime.device), random)
         update(trainer.model, optimizer, stage, 0)
 
-    stage = default_schedule("updown", "paper").xe
+    stage = updown.schedule("paper", len(images)).xe
     optimizer = make_optimizer(trainer.model, stage)
     for step in range(warm_up + 1):
         if step:

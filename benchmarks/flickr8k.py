@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from featshard.captioner.config import MODELS
 from featshard.captioner.data import read_caption_file
 from featshard.captioner.metrics import Settings, evaluate, read_results
+from featshard.captioner.models.registry import MODELS
 from featshard.cli.terminal import terminal_reporter
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines import caption, extract, train, train_concepts

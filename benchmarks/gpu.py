@@ -24,24 +24,25 @@ from benchmarks.extraction import BACKBONE
 from benchmarks.generated_inputs import write_captions, write_jpegs, write_regions
 from benchmarks.plain_pytorch import UpDown, extract_plainly
 from benchmarks.timing import machine, timed
-from featshard.captioner.config import default_schedule, model_config
 from featshard.captioner.data import load_dataset
 from featshard.captioner.decoding.search import END, PAD, beam_search, sample
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
+from featshard.captioner.models.registry import family_of
 from featshard.captioner.run_folder import Run
+from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import losses
 from featshard.captioner.training.optimizers import make_optimizer, update
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
 from featshard.cli.figure_table import print_figures
+from featshard.compute.resources import Resources
 from featshard.compute.runtime import Runtime
 from featshard.pipelines import extract
+from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training import run_setup
-from featshard.pipelines.training.run_features import RunFeatures
-from featshard.pipelines.training.worker import captioner_runtime
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.upkeep.diff import diff
 from tests.support.seeded import save_seeded_timm
@@ -88,13 +89,11 @@ class Captioners:
     def __init__(self, folder: Path, device: str) -> None:
         self.store, self.device = write_regions(folder / "regions", CAPTIONED), device
         dataset = load_dataset(write_captions(folder / "captions.json", self.store), None, self.store.ids())
-        config = replace(model_config("updown", "paper", has_grid=False), project_regions=True)
-        run = Run(folder, run_setup.describe_run(self.store, dataset, config, default_schedule("updown", "paper"), 0))
+        config = replace(family_of("updown").sized("updown", "paper", has_grid=False), project_regions=True)
+        run = Run(folder, run_setup.describe_run(self.store, dataset, config, config.schedule("paper", CAPTIONED), 0))
         self.images, self.vocabulary = dataset.split("train"), run.vocabulary()
-        self.runtime, self.features = captioner_runtime(device, "auto"), RunFeatures(run, self.store)
-        setting = Setting(
-            read=None, device=self.runtime.device, dtype=self.runtime.dtype, team=Team(), on_step=None, on_epoch=None
-        )
+        self.runtime, self.features = captioner_runtime(Resources(device, "auto")), RunFeatures(run, self.store)
+        setting = Setting(read=None, runtime=self.runtime, team=Team(), on_step=None, say=None)
         self.trainer = Trainer(run, self.images, [], setting)
         self.stage = replace(run.description.schedule.xe, learning_rate=1e-6)
         self.trainer.model.output.bias.data[END] = -30
@@ -105,8 +104,8 @@ class Captioners:
                 tokens[: len(words) + 1] = torch.tensor([*self.vocabulary.encode(words), END])
 
     def rows(self, steps: int, compared: int) -> list[list[str]]:
-        loss, samples, beams = self.results(captioner_runtime("cpu", "float32"), compared)
-        others = [self.results(captioner_runtime(self.device, each), compared) for each in PRECISIONS]
+        loss, samples, beams = self.results(captioner_runtime(Resources("cpu", "float32")), compared)
+        others = [self.results(captioner_runtime(Resources(self.device, each)), compared) for each in PRECISIONS]
         ours, plain = self.our_rates(steps), self.plain_rates(steps)
         differences = [f"{abs(other[0] / loss - 1):.1e}" for other in others]
         return [

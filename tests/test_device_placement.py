@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,12 +13,13 @@ from PIL import Image
 from transformers import DetrConfig, DetrForObjectDetection
 
 from featshard.captioner.caption_files import Caption
-from featshard.captioner.config import MODELS
 from featshard.captioner.data import load_dataset
+from featshard.captioner.models.registry import MODELS, family_of
 from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training.team import Team
 from featshard.captioner.training.trainer import Setting, Trainer
+from featshard.compute.resources import Resources
 from featshard.compute.runtime import Runtime
 from featshard.extract.concepts import training
 from featshard.extract.extractor import Extractor
@@ -26,8 +28,8 @@ from featshard.extract.recipe import make_recipe
 from featshard.extract.settings import SELECTIONS, ModelSettings
 from featshard.pipelines.captioning import worker as caption_worker
 from featshard.pipelines.captioning.attention import explain
+from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training import run_setup
-from featshard.pipelines.training.run_features import RunFeatures
 from featshard.store import FeatureStore
 from tests.support.pretend_gpu import CUDA, MisplacedError, on_gpu, pretend_gpu
 from tests.support.scenes import SCHEDULE, quick_config, write_captions, write_store
@@ -149,26 +151,25 @@ def test_concept_training(world, monkeypatch, group):
 @pytest.mark.parametrize("name", MODELS)
 def test_captioners_train_search_sample_and_explain(world, tmp_path, monkeypatch, name):
     store, dataset = world
-    is_odd, runtime = MODELS.index(name) % 2, Runtime(CUDA, torch.bfloat16)
+    is_odd, runtime = list(MODELS).index(name) % 2, Runtime(CUDA, torch.bfloat16)
     xe = replace(SCHEDULE.xe, epochs=1, label_smoothing=0.1, clip_value=0.1, optimizer="rmsprop" if is_odd else "adam")
     schedule = replace(SCHEDULE, xe=xe, baseline="mean" if is_odd else "greedy", max_words=5)
     config = replace(quick_config(name, dropout=0.1), normalise_features=bool(is_odd))
+    config = msgspec.convert(config, family_of(name), from_attributes=True)
     run, epochs = Run(tmp_path, run_setup.describe_run(store, dataset, config, schedule, 0)), []
     features, ids = RunFeatures(run, store), list(store.ids())[:2]
     read = partial(map, partial(features.tensors, device=CUDA))  # in this thread, where the pretence holds
-    setting = Setting(
-        read=read, device=CUDA, dtype=runtime.dtype, team=Team(), on_step=lambda *_: None, on_epoch=epochs.append
-    )
+    setting = Setting(read=read, runtime=runtime, team=Team(), on_step=lambda *_: None, say=epochs.append)
     monkeypatch.setattr("featshard.captioner.training.trainer.draw_curves", lambda history: b"")
     monkeypatch.setattr(caption_worker, "captioner_runtime", lambda *_: runtime)
     with pretend_gpu():
         trainer = Trainer(run, dataset.split("train"), dataset.split("val"), setting)
         trainer.run()
-        assert [epoch.stage for epoch in epochs] == ["xe", "scst"]
+        assert [line.split()[0] for line in epochs] == ["xe", "scst"]
         assert all(map(on_gpu, trainer.model.parameters()))
         for options in ({"no_repeat": 2, "length_penalty": 1.0}, {"nucleus": 0.9}):
             search = SearchSettings(n_best=2, max_words=4, **options)
-            worker = caption_worker.CaptionJob([run, run], store, search, "cuda", "auto", len(ids)).worker(1)
+            worker = caption_worker.CaptionJob([run, run], store, search, Resources("cuda"), len(ids)).worker(1)
             assert [caption.image for caption in worker.caption(ids)] == ids
-        views, _ = explain(features, worker.decoders[0], Caption(ids[0], "a dog runs", 0))
+        views, _ = explain(worker, Caption(ids[0], "a dog runs", 0))
     assert [view.heat is None for view in views] == [name == "sda-g"] * 3

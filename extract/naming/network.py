@@ -58,18 +58,17 @@ class NamingNetwork:
         sides = (corners[:, 2:] - corners[:, :2]) * torch.tensor([cells.shape[1], cells.shape[0]])
         resolved = (sides / self._rules.least_cells).clamp(max=1).prod(dim=1, keepdim=True)
         chances, detection_scores = self._object_chances(vectors) * resolved, torch.ones(len(boxes))
-        is_person = self._may_be_person(vectors)
+        labels, is_person = chances.argmax(dim=1), self._may_be_person(vectors)
         if detected:
             classes, detection_scores = (torch.tensor(detected["regions"][each]) for each in ("labels", "label_scores"))
-            chances = self._with_detections(chances, classes, detection_scores)
+            labels, chances = self._with_detections(chances, classes, detection_scores)
             is_person |= self._is_person_class[classes]
-        scores, labels = chances.max(dim=1)
         is_person |= self._is_person_object[labels]
         attribute_scores, attributes = (self._attribute_chances(vectors, labels) * resolved).max(dim=1)
         regions = {
             "features": pool_boxes(torch.from_numpy(pooled["grid"]["features"]).float(), corners).half(),
             "labels": labels.int(),
-            "label_scores": scores,
+            "label_scores": chances.gather(1, labels[:, None])[:, 0],
             "attributes": attributes.masked_fill(is_person, self._attribute_count).int(),
             "attribute_scores": attribute_scores.masked_fill(is_person, 0),
             "detection_scores": detection_scores,
@@ -91,13 +90,17 @@ class NamingNetwork:
         needed = (vectors @ self._objects.T).amax(dim=1) - self._rules.person_margin
         return (vectors @ self._people.T).amax(dim=1) >= needed.clamp(*self._rules.person_cosines)
 
-    def _with_detections(self, chances: Tensor, classes: Tensor, scores: Tensor) -> Tensor:
-        """A confident detection keeps its class and score. Otherwise the text shares what the detector leaves."""
-        objects, rules = self._object_of_class[classes], self._rules
-        shares = torch.where(scores >= rules.confident_detection, 0, (1 - scores) * rules.weak_detection_trust)
-        is_known = objects >= 0
-        chances = chances * shares.where(is_known, 1)[:, None]
-        return chances.scatter_add(1, objects.clamp(min=0)[:, None], (scores * is_known)[:, None])
+    def _with_detections(self, chances: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Labels and chances. A confident detection keeps its class, if that is among the objects."""
+        objects, rules = self._object_of_class[classes, None], self._rules
+        is_listed = objects >= 0
+
+        def mixed(weights: Tensor) -> Tensor:
+            of_text = chances * ((1 - weights) * rules.text_share).where(is_listed, 1)
+            return of_text.scatter_add(1, objects.clamp(min=0), weights * is_listed)
+
+        votes = mixed(scores.where(scores < rules.confident_detection, 1)[:, None])
+        return votes.argmax(dim=1), mixed(scores[:, None] ** rules.detection_power)
 
     def _concepts(self, chances: Tensor, whole: NDArray[Any]) -> Arrays:
         """A word's best chance in any region or in the whole picture. Regions overlap, so a noisy-OR would count

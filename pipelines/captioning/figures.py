@@ -15,7 +15,7 @@ from featshard.captioner.run_folder import Run
 from featshard.pipelines.captioning.attention import explain
 from featshard.pipelines.captioning.picture_files import PictureFiles
 from featshard.pipelines.captioning.worker import CaptionJob
-from featshard.pipelines.viewing.lettering import _file_with
+from featshard.pipelines.viewing.lettering import font_file_with
 from featshard.pipelines.viewing.photo_files import original_photo
 from featshard.store import FeatureStore
 
@@ -42,7 +42,7 @@ def draw_pictures(job: CaptionJob, captions: Sequence[Caption], rivals: Sequence
 
 def _fonts_for(texts: Iterable[str]) -> AbstractContextManager[None]:
     """Matplotlib takes each letter from the first of these families that has it."""
-    files = dict.fromkeys(map(_file_with, "a" + "".join(texts)))
+    files = dict.fromkeys(map(font_file_with, "a" + "".join(texts)))
     return rc_context({"font.family": [get_font(file).family_name for file in files]})
 
 

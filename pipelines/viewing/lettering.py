@@ -27,12 +27,12 @@ def _runs(text: str) -> list[tuple[str, ImageFont.FreeTypeFont]]:
         if runs and _has(runs[-1][1], letter):
             runs[-1] = runs[-1][0] + letter, runs[-1][1]
         else:
-            runs.append((letter, _file_with(letter)))
+            runs.append((letter, font_file_with(letter)))
     return [(run, _font(file)) for run, file in runs]
 
 
 @cache
-def _file_with(letter: str) -> str:
+def font_file_with(letter: str) -> str:
     if _has(usual := _usual_file(), letter):
         return usual
     return next((file for file in _system_files() if _has(file, letter)), usual)

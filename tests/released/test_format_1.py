@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from featshard.pipelines import caption, train
+from featshard.pipelines import caption, extract, train
 from featshard.store import FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
 from featshard.store.upkeep.verify import verify
@@ -42,3 +42,19 @@ def test_the_run_captions_and_trains_on(home):
     assert {each.image: each.caption for each in captions} == EXPECTED["captions"]
     options = {"model": quick_config("cfg"), "schedule": SCHEDULE, "xe_epochs": 40}
     assert train(home / "store", home / "captions.json", home / "run", **options).history[-1].stage == "scst"
+
+
+def test_a_store_and_a_run_of_real_models_take_new_images_and_caption_as_before(tmp_path):
+    home = shutil.copytree(FIXTURE.with_name("format-1-compact"), tmp_path / "copy")
+    expected, versions = json.loads((home / "expected.json").read_text()), set((home / "store/shards").iterdir())
+    assert extract(home / "new", home / "store", precision="float32").extracted == 2
+    assert extract(home / "new", home / "store", preset="compact").cached == 2
+    assert set((home / "store/shards").iterdir()) == versions
+    found = [
+        each
+        for source in ("store", "new")
+        for each in caption(home / "run", home / source, precision="float32").captions
+    ]
+    assert len(found) == 8
+    for each in found:
+        assert [each.caption, each.score] == [expected[each.image][0], pytest.approx(expected[each.image][1], abs=0.01)]

@@ -9,7 +9,6 @@ from torchvision.ops import box_convert, box_iou
 from torchvision.transforms import functional
 from transformers import DetrForObjectDetection
 
-from benchmarks.recall import recall
 from featshard.compute.runtime import Runtime
 from featshard.extract.detectors.detr.selection import covering_tiles, distinct_detections
 from featshard.extract.detectors.detr.spec import DetrDetector, DetrSelection, DetrSpec
@@ -18,7 +17,6 @@ from featshard.extract.grid_pooling import pool_boxes
 from featshard.extract.weights import WeightsError
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
-from tests.support.shared_data import shared
 
 DETR = "facebook/detr-resnet-50"
 
@@ -58,13 +56,6 @@ def test_real_photographs_make_sense(compact_store, image, word):
     assert box_iou(whole_picture, torch.tensor(regions["boxes"])).max() > 0.9
     assert word in [store.names("concepts", "words")[each] for each in concepts["words"][:3]]
     assert (np.diff(concepts["scores"]) <= 0).all()
-
-
-def test_three_quarters_of_cocos_objects_are_found(tmp_path):
-    extract(shared("data/coco/val2017"), tmp_path, preset="compact", features=["regions"])
-    found, objects = recall(FeatureStore.open(tmp_path), shared("data/coco/instances_val2017.json"))
-    assert objects > 700
-    assert found / objects >= 0.75
 
 
 def test_near_duplicates_and_empty_boxes_go():

@@ -4,17 +4,23 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
-from featshard.pipelines import extract, show
+from featshard.extract.producer import Producer
+from featshard.extract.settings import MovedWeights
+from featshard.pipelines import caption, extract, repair, show, train
 from featshard.pipelines.extraction.given_boxes import GivenBoxes
+from featshard.pipelines.extraction.uploads import Upload, open_uploads
 from featshard.pipelines.viewing import show as pictures
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
+from featshard.store.layout.catalog import content_digest
 from featshard.store.upkeep.diff import diff
 from featshard.store.upkeep.summary import summarise
 from featshard.store.upkeep.vacuum import vacuum
-from tests.support.photos import QUICK, cosines, featshard, write_image
+from tests.support.photos import QUICK, cosines, featshard, write_image, write_images
+from tests.support.scenes import SCHEDULE, quick_config
 
 
 def test_all_groups_in_process_and_on_ray(seeded_frcnn, seeded_resnet152, photos, tmp_path):
@@ -138,3 +144,35 @@ def test_without_detectron2_the_option_says_how_to_install_it(tmp_path, monkeypa
     monkeypatch.setattr("featshard.extract.detectors.detectron.spec.find_spec", lambda name: None)
     with pytest.raises(FeatshardError, match="conda-forge"):
         extract(write_image(tmp_path / "a.png", 0), tmp_path / "store", detector="detectron2:any.yaml")
+
+
+@pytest.mark.parametrize("has_specs", [True, False], ids=["new store", "released store"])
+def test_repair_uploads_and_captions_of_photographs(seeded_frcnn, tmp_path, monkeypatch, has_specs):
+    folder, store = write_images(tmp_path / "photos", 4), tmp_path / "store"
+    options = {"detector": "frcnn", "detector_weights": seeded_frcnn, "detector_size": (64, 96), "selection": "caffe"}
+    describe = Producer.describe
+    with monkeypatch.context() as patch:
+        if not has_specs:
+            patch.setattr(Producer, "describe", lambda *args, **details: replace(describe(*args, **details), spec={}))
+        extract(folder, store, features=["regions", "concepts"], precision="float32", **options)
+    before = FeatureStore.open(store).get("3", "regions")
+    shutil.rmtree(next(store.glob("shards/regions-*")))
+    assert repair(store).computed == 4
+    np.testing.assert_allclose(FeatureStore.open(store).get("3", "regions")["features"], before["features"], 2e-3, 1e-3)
+
+    rows = [f"{n}.png,a {'red' if n % 2 else 'blue'} picture,{'train' if n < 2 else 'val'}\n" for n in range(4)]
+    (tmp_path / "captions.csv").write_text("image,caption,split\n" + "".join(rows * 5))
+    train(
+        store,
+        tmp_path / "captions.csv",
+        tmp_path / "run",
+        model=quick_config("updown"),
+        schedule=SCHEDULE,
+        scst_epochs=0,
+    )
+    with open_uploads(store, tmp_path / "uploads", MovedWeights(), "cpu", "float32") as uploads:
+        file = write_image(uploads.scratch / "received", 9)
+        (stored,) = uploads.add([Upload(file, content_digest(file.read_bytes()))], FeatureStore.open(store)).values()
+    (uploaded,) = caption(tmp_path / "run", store, images=[stored.id], precision="float32").captions
+    (fresh,) = caption(tmp_path / "run", write_image(tmp_path / "new.png", 9), precision="float32").captions
+    assert (fresh.caption, fresh.score) == (uploaded.caption, pytest.approx(uploaded.score, abs=1e-3))
