@@ -42,7 +42,7 @@ def generate(home: Path, images: int, width: int) -> Path:
 
 
 def seal(writer: StoreWriter, of_store: list[Version], numbers: range) -> tuple[list[SealedShard], list[ImageEntry]]:
-    home, random = writer.root.parent.resolve(), np.random.default_rng(numbers.start)
+    home, random = Path(writer.location).parent.resolve(), np.random.default_rng(numbers.start)
     keys, source = [content_digest(b"%d" % number) for number in numbers], Source("photos", str(home / "photos"))
     shards, entries = [], []
     for version in of_store:

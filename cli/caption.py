@@ -3,7 +3,14 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, cache_options, json_option, moved_weights_options, placement_options
+from featshard.cli.options import (
+    PATH,
+    cache_options,
+    ignore_folders_option,
+    json_option,
+    moved_weights_options,
+    placement_options,
+)
 from featshard.cli.output_options import overwrite_option
 
 
@@ -18,7 +25,7 @@ from featshard.cli.output_options import overwrite_option
     help="A .jsonl, .csv or COCO .json file. Without it, captions are printed.",
 )
 @click.option("--split", type=click.Choice(["train", "val", "test"]), help="Only this split of the run's data set.")
-@click.option("--ignore-folders", is_flag=True, help="For --split: match images by file name where folders differ.")
+@ignore_folders_option
 @click.option("--image", "images", multiple=True, metavar="NAME", help="Only this image. Can be repeated.")
 @click.option("--beam", type=int, default=3, show_default=True, help="1 is greedy search.")
 @click.option(

@@ -2,7 +2,7 @@
 
 import click
 
-from featshard.cli.options import PATH, Command
+from featshard.cli.options import PATH, Command, ignore_folders_option
 
 _captions = click.option(
     "--captions",
@@ -30,14 +30,11 @@ _image_column = click.option(
 _caption_column = click.option(
     "--caption-column", metavar="NAME", help="The column or key with the captions, if it is not found by itself."
 )
-_ignore_folders = click.option(
-    "--ignore-folders", is_flag=True, help="Match images by file name where the folders in their names differ."
-)
 
 
 def reading_options(command: Command) -> Command:
     """Adds the parameters `image_column`, `caption_column` and `ignore_folders`."""
-    return _image_column(_caption_column(_ignore_folders(command)))
+    return _image_column(_caption_column(ignore_folders_option(command)))
 
 
 def caption_options(command: Command) -> Command:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, json_option, output_store_option, placement_options
+from featshard.cli.options import PATH, ignore_folders_option, json_option, output_store_option, placement_options
 from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS
 
 
@@ -48,6 +48,7 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
     "--attributes", type=PATH, metavar="FILE", help="Describe the regions with these words, one on each line."
 )
 @click.option("--boxes", type=PATH, metavar="FILE", help="Take features at these boxes instead of detecting.")
+@ignore_folders_option
 @click.option(
     "--backbone",
     metavar="NAME",
@@ -63,6 +64,7 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
 @placement_options
 @click.option("--name", help="Begin new ids with this instead of the source folder's name.")
 @click.option("--replace", is_flag=True, help="Let images from another folder take over ids that the store has.")
+@click.option("--recompute", is_flag=True, help="Compute these images again, even if the store has their features.")
 @json_option
 def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: Any) -> None:
     """Extract features from folders of images into a store.
@@ -75,4 +77,5 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
 
     with terminal_reporter() as reporter:
         report = extract(sources, store, reporter=reporter, **options)
-    conclude(f"Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)
+    ids = f"New {report.new:,}, replaced {report.replaced:,}."
+    conclude(f"{ids} Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

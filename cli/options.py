@@ -19,6 +19,9 @@ output_store_option = click.option(
 format_option = click.option("--format", required=True, type=click.Choice(FORMATS, case_sensitive=False))
 device_option = click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
 set_option = click.option("--set", "feature_set", metavar="NAME", help="Use this named set of the store's features.")
+ignore_folders_option = click.option(
+    "--ignore-folders", is_flag=True, help="Match a file's image names by file name alone, where the folders differ."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 _workers = click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
 _address = click.option(

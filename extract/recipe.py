@@ -16,7 +16,7 @@ from featshard.extract.weights import WeightsError
 from featshard.store.errors import ConflictError, FeatshardError, check_choice
 from featshard.store.layout.manifest import least_exact
 from featshard.store.layout.versions import Version, group_name, recipe_differences
-from featshard.store.snapshot import BaseSnapshot
+from featshard.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
@@ -53,7 +53,7 @@ class Existing:
     detectors: Sequence[ConceptRecipe] = ()
 
     @classmethod
-    def in_store(cls, snapshot: BaseSnapshot) -> "Existing":
+    def in_store(cls, snapshot: Snapshot) -> "Existing":
         """Its current versions."""
         current = snapshot.manifest.current
         detectors = filter(None, (ConceptRecipe.of_store(snapshot, group) for group in current))

@@ -216,6 +216,6 @@ def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[
             if files.manifest.current[version.group] != version_id:
                 raise NotFoundError(f"{image_id} has no record in {version_id}, an earlier version of {version.group}.")
             raise NotFoundError(
-                f"{image_id} has no {version.group} in this store. `featshard extract` or `import` adds it."
+                f"{image_id} has no {version.group} in this store. Add it with extract, import or add_features."
             )
     return locations.entries[places]

@@ -17,7 +17,7 @@ from xxhash import xxh3_64
 
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.backends.storage import Read, ReadInto, Span, Storage, tried_again
-from featshard.store.errors import DamagedStoreError
+from featshard.store.errors import DamagedStoreError, NoStoreError
 from featshard.store.layout import records
 from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.copies import intact_parts, read_log, read_manifest
@@ -204,7 +204,10 @@ class Snapshot:
         return tempfile.TemporaryDirectory()
 
 
-BaseSnapshot = Snapshot
+def snapshot_if_any(location: Location) -> Snapshot | None:
+    with suppress(NoStoreError):
+        return Snapshot(location)
+    return None
 
 
 def on_latest(snapshot: Snapshot, work: Callable[[Snapshot], T]) -> T:

@@ -4,13 +4,11 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from featshard.store.backends.folder import LOCK as LOCK
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.backends.storage import Changes, Storage
 from featshard.store.errors import ConflictError, NoStoreError
@@ -20,6 +18,7 @@ from featshard.store.layout.logs import LogWriter
 from featshard.store.layout.manifest import INDEX, MANIFEST, SHARDS, Manifest, Series, encode_manifest, shard_file
 from featshard.store.layout.shards import SealedShard
 from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.outputs import disown
 from featshard.store.snapshot import Failure, Snapshot
 
 LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
@@ -52,7 +51,7 @@ def _manifests(storage: Storage, may_be_new: bool) -> list[Manifest]:
 class StoreWriter:
     def __init__(self, storage: Storage, changes: Changes, manifest: Manifest) -> None:
         self.storage, self.changes, self.manifest = storage, changes, manifest
-        self.location, self.root = storage.location, Path(storage.location)
+        self.location = storage.location
         self.scratch, self.last_writer_was_killed = changes.scratch, changes.last_writer_was_killed
         self.at_opening = self.snapshot()
         self._added: dict[str, int] = {}
@@ -166,6 +165,7 @@ class StoreWriter:
     def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
         if not images:
             return manifest, {}
+        disown(path for image in images if (path := image.source.path_of(image.id)))
         known = set(manifest.sources)  # in a mirror, whose folders are hidden, two can be equal
         listed = [*manifest.sources, *dict.fromkeys(image.source for image in images if image.source not in known)]
         sources = {source: index for index, source in enumerate(listed)}

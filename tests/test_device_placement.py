@@ -110,6 +110,11 @@ def test_detr(tmp_path, small_squares):
     assert arrays["regions"]["label_scores"][0] > 0
 
 
+def test_the_default_preset(small_squares):
+    arrays = extracted(ModelSettings(objects=("cat", "dog"), attributes=("red", "blue")))
+    assert (arrays["regions"]["features"].shape, arrays["grid"]["features"].shape) == ((36, 768), (14, 14, 768))
+
+
 @pytest.fixture(scope="module")
 def load_frcnn():
     with shallow_frcnn() as load:

@@ -12,7 +12,7 @@ from featshard.extract.producer import Network, Producer
 from featshard.extract.weights import ModelFile
 from featshard.store.layout.locations import KEY
 from featshard.store.layout.versions import VARIABLE, Field, Version, group_name, scored_ids
-from featshard.store.snapshot import BaseSnapshot
+from featshard.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
@@ -36,14 +36,17 @@ class Description(msgspec.Struct, frozen=True):
 class ConceptRecipe:
     file: ModelFile
     description: Description
+    sha256: str  # of the file as it was trained: a service hides the paths in it, and notes this
 
     @classmethod
     def read(cls, path: Path) -> "ConceptRecipe":
         with safe_open(path, "np") as tensors:
-            return cls(ModelFile.at(path), msgspec.json.decode(tensors.metadata()["description"], type=Description))
+            file, metadata = ModelFile.at(path), tensors.metadata()
+        description = msgspec.json.decode(metadata["description"], type=Description)
+        return cls(file, description, metadata.get("sha256", file.sha256))
 
     @classmethod
-    def of_store(cls, snapshot: BaseSnapshot, group: str = "concepts") -> "ConceptRecipe | None":
+    def of_store(cls, snapshot: Snapshot, group: str = "concepts") -> "ConceptRecipe | None":
         """None if the store has no concepts, or untrained ones."""
         series = snapshot.manifest.series.get(snapshot.manifest.current.get(group, group))
         if series is None or ATTACHMENT not in series.attachments:
@@ -60,7 +63,7 @@ class ConceptRecipe:
         words, parts_of_speech, source, inputs, finds_attributes = msgspec.structs.astuple(self.description)
         recipe = {
             "method": f"multiple-instance detector trained on {source}",
-            "sha256": self.file.sha256,
+            "sha256": self.sha256,
             "kept": KEPT,
             "inputs": {group: version.id for group, version in inputs.items()},
         }

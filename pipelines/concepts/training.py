@@ -20,7 +20,7 @@ from featshard.extract.concepts.detector import ConceptDetector, save_detector
 from featshard.extract.concepts.quality import Quality, measure_quality
 from featshard.extract.concepts.recipe import ADJECTIVE, ConceptRecipe, Description
 from featshard.pipelines.concepts.writing import write_concepts
-from featshard.pipelines.paths import PathLike, user_path
+from featshard.pipelines.paths import PathLike
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout.records import Arrays
@@ -64,7 +64,7 @@ def train_concepts(
     if source not in ("regions", "grid", None) or not 1 <= words <= MOST_WORDS:
         raise FeatshardError(f"Concepts are trained on regions or grid, for 1 to {MOST_WORDS:,} words.")
     runtime = Runtime.choose(device, "auto")
-    with open_writer(user_path(store)) as writer:
+    with open_writer(store) as writer:
         features = FeatureStore(writer.snapshot())
         source = source or ("grid" if group_name(feature_set, "grid") in features.groups() else "regions")
         group = group_name(feature_set, source)

@@ -66,7 +66,7 @@ def export_features(
         names, failures = declared_names(ids, captions, format, features.location, ignore_folders)
     list_path = target.path.with_name(f"{target.path.name}.ids.jsonl")
     id_list = None if names else Output(list_path, overwrite=overwrite)
-    names = names or {image: str(features.snapshot.catalog.position(image)) for image in ids}
+    names = names or {image: str(features.position(image)) for image in ids}
     left_out = len(features) - len(names)
     for changed in () if allow_changed else changed_photographs(features, list(names)):
         del names[changed.id]

@@ -19,11 +19,11 @@ from featshard.store.formats.codecs import read_rows
 from featshard.store.formats.rows import UNKNOWN_SIZE, Features, PassOver, Row, RowError
 from featshard.store.layout import records
 from featshard.store.layout.catalog import ImageEntry, content_digest
-from featshard.store.layout.manifest import Source, is_store
+from featshard.store.layout.manifest import Source
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import Version
 from featshard.store.names import as_path, file_name
-from featshard.store.snapshot import Failure
+from featshard.store.snapshot import Failure, snapshot_if_any
 from featshard.store.writer import StoreWriter, open_writer
 
 ROWS_SAMPLED = 15
@@ -63,7 +63,7 @@ def import_features(
     pass_over = partial(_note, report.passed_over, reporter)
     samples, rows = _sampled(paths[0], format, pass_over)
     versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
-    if not is_store(user_path(store)):  # one that exists may know more labels
+    if snapshot_if_any(store) is None:  # one that exists may know more labels
         _check_fit(paths[0], samples, versions)
     declared = {} if captions is None else _declared_names(captions)
     with open_writer(store, create=True) as writer:

@@ -20,7 +20,8 @@ LAYOUTS = 'Give JSON such as {"photo.jpg": [[x1, y1, x2, y2], ...]}, or a COCO i
 
 
 class GivenBoxes:
-    def __init__(self, source: BoxSource) -> None:
+    def __init__(self, source: BoxSource, ignore_folders: bool = False) -> None:
+        self._ignore_folders = ignore_folders
         self._origin = "boxes" if isinstance(source, Mapping) else str(source)
         by_name = source if isinstance(source, Mapping) else self._read(user_path(source))
         named = ((key if isinstance(key, str) else f"{key:012}", boxes) for key, boxes in by_name.items())  # COCO's
@@ -31,7 +32,8 @@ class GivenBoxes:
 
     def for_images(self, ids: Sequence[str]) -> dict[str, Boxes]:
         """By id. Boxes of images that are not in this job are passed over."""
-        found = NameFinder(ids, "this job").match(self._by_name, self._origin)
+        finder = NameFinder(ids, "this job", ignore_folders=self._ignore_folders)
+        found = finder.match(self._by_name, self._origin)
         for image_id, names in found.items():
             if len(names) > 1:
                 raise FeatshardError(f"{self._origin} lists {image_id} twice, the second time as {names[1]!r}.")
@@ -39,6 +41,7 @@ class GivenBoxes:
             theirs = next(iter(self._by_name), "nothing")
             raise FeatshardError(
                 f"{self._origin} names none of the images: it has {theirs!r}, and they are like {ids[0]!r}."
+                + finder.folder_advice(self._by_name)
             )
         return {image_id: self._by_name[name] for image_id, [name] in found.items()}
 

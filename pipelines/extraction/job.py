@@ -1,12 +1,11 @@
 """The extract job: image files in, published shards out."""
 
+import dataclasses
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from dataclasses import replace as changed
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from featshard.compute.resources import Device, Precision, Resources
@@ -27,16 +26,16 @@ from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter, format_bytes
 from featshard.store.errors import ConflictError, FeatshardError
-from featshard.store.layout.manifest import Source, is_store
+from featshard.store.layout.manifest import Source
 from featshard.store.layout.shards import SealedShard
-from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.snapshot import Failure, snapshot_if_any
 from featshard.store.writer import StoreWriter, open_writer
 
 SAMPLES_PER_SOURCE = 3
 PUBLISH_SECONDS = 30
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ExtractionReport:
     extracted: int
     cached: int  # stored already, under this name or another
@@ -59,6 +58,7 @@ def extract(
     detector_size: tuple[int, int] | None = None,
     selection: Selection | None = None,
     boxes: BoxSource | None = None,
+    ignore_folders: bool = False,
     backbone: str | None = None,
     backbone_weights: PathLike | None = None,
     objects: Words | None = None,
@@ -79,7 +79,7 @@ def extract(
     and keeps the finished work.
     """
     started, reporter = time.monotonic(), reporter or Reporter()
-    paths, root, resources = user_paths(sources), user_path(store), Resources(device, precision, workers, address)
+    paths, resources = user_paths(sources), Resources(device, precision, workers, address)
     settings = ModelSettings(
         preset=preset,
         feature_set=feature_set,
@@ -94,17 +94,18 @@ def extract(
         objects=None if objects is None else read_words(objects, "objects"),
         attributes=None if attributes is None else read_words(attributes, "attributes"),
     )
-    files, given_boxes = find_images(paths, name), None if boxes is None else GivenBoxes(boxes)
-    existing = Existing.in_store(Snapshot(root)) if is_store(root) else Existing()
+    files, given_boxes = find_images(paths, name), None if boxes is None else GivenBoxes(boxes, ignore_folders)
+    stored = snapshot_if_any(store)
+    existing = Existing.in_store(stored) if stored else Existing()
     recipe = make_recipe(settings, existing)
     for version in existing.versions if features is None and feature_set is None else ():
         if version.group not in recipe.versions:
             reporter.message(f"New images get no {version.group}: they were made {existing.obstacle(version)}.")
-    with removed_if_left_empty(root):
+    with nullcontext() if stored else removed_if_left_empty(store):
         report = extract_by_recipe(
-            recipe, paths, files, root, resources, reporter, given_boxes, replace=replace, recompute=recompute
+            recipe, paths, files, store, resources, reporter, given_boxes, replace=replace, recompute=recompute
         )
-    return changed(report, seconds=time.monotonic() - started)
+    return dataclasses.replace(report, seconds=time.monotonic() - started)
 
 
 def find_images(paths: Sequence[Path], name: str | None) -> list[FoundFile]:
@@ -120,7 +121,7 @@ def extract_by_recipe(
     recipe: Recipe,
     paths: Sequence[Path],
     files: Sequence[FoundFile],
-    root: Path,
+    store: PathLike,
     resources: Resources,
     reporter: Reporter,
     given_boxes: GivenBoxes | None = None,
@@ -130,7 +131,7 @@ def extract_by_recipe(
 ) -> ExtractionReport:
     """`files` are those that were found under `paths`."""
     started = time.monotonic()
-    with open_writer(root, create=True) as writer:
+    with open_writer(store, create=True) as writer:
         for version in recipe.versions.values():
             writer.declare(version)
         inputs = identify(files, writer.at_opening, replace=replace)
@@ -240,11 +241,11 @@ class _Extraction:
         while True:
             records = self._plan.records_to_make()
             least, most = disk_space.expected_bytes(self._writer.manifest, self._recipe.versions, records)
-            if disk_space.has_room(self._writer.root, least):
+            if disk_space.has_room(self._writer.location, least):
                 return least, most
             if not self._read_more():  # unread files may turn out to be copies, which need no room
                 self.publish()
-                raise disk_space.no_room(self._writer.root, least)
+                raise disk_space.no_room(self._writer.location, least)
 
 
 def _with_boxes(inputs: Sequence[Input], given: GivenBoxes) -> list[Input]:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from featshard.extract.images import is_image_file
 from featshard.store.backends.folder import LOCK
+from featshard.store.backends.opening import Location, open_storage
 from featshard.store.errors import FeatshardError
-from featshard.store.layout.manifest import MANIFEST, copies, is_store
+from featshard.store.layout.manifest import MANIFEST, copies
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import open_writer
 
@@ -25,22 +25,22 @@ def is_obsolete(failure: Failure, snapshot: Snapshot) -> bool:
 
 
 @contextmanager
-def removed_if_left_empty(root: Path) -> Iterator[None]:
-    """Only a store that the block made."""
-    had_store, had_folder = is_store(root), root.exists()
+def removed_if_left_empty(store: Location) -> Iterator[None]:
+    """For a block that makes a new store."""
+    folder = open_storage(store).path("")
+    new_folder = folder if folder and not folder.exists() else None
     try:
         yield
     finally:
-        if not had_store and is_store(root):
-            with suppress(FeatshardError, OSError):  # another job has it now, or has put a file there
-                if _remove_if_empty(root) and not had_folder:
-                    root.rmdir()
+        with suppress(FeatshardError, OSError):  # it was not made, or another job has it now
+            if _remove_if_empty(store) and new_folder:
+                new_folder.rmdir()
 
 
-def _remove_if_empty(root: Path) -> bool:
-    if Snapshot(root).manifest.ids:
+def _remove_if_empty(store: Location) -> bool:
+    if Snapshot(store).manifest.ids:
         return False
-    with open_writer(root, patience=0) as writer:
+    with open_writer(store, patience=0) as writer:
         # The next run must know of an image that kills whoever decodes it.
         if writer.manifest.ids or any(each.killed_worker for each in writer.at_opening.failures()):
             return False

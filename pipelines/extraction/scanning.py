@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from featshard.store.backends.folder import LOCK
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.manifest import SHARDS, Source
-from featshard.store.writer import LOCK
 
 # Thumbnails that archivers and file servers leave among photographs.
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})

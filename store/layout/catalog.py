@@ -1,6 +1,7 @@
 """The store's images: their ids, their content, and where they came from."""
 
 import hashlib
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -19,6 +20,7 @@ from featshard.store.layout.versions import Version
 NO_NUMBER = 2**64 - 1
 CANDIDATES_SHOWN = 10
 _PIECE = 1 << 18
+_BACKSLASH = re.compile(r"\\(?!x[89a-f][0-9a-f])")  # but not that of `\xe9`, a byte of a name that is not UTF-8
 IMAGE = np.dtype(
     [
         ("position", "<u4"),  # in the list of ids; a later entry for a position replaces an earlier one
@@ -146,7 +148,7 @@ class Catalog:
             if len(positions) == 1 and image_names.coco_number(self.id(positions[0])) == number:
                 return positions
         else:
-            last = image_names.file_name(name.replace("\\", "/"))
+            last = image_names.file_name(_BACKSLASH.sub("/", name))
             stems = {last, stem := image_names.stem(last), image_names.stem(stem)}
             positions = [at for each in stems for at in self._by_stem.positions(_hash(each))]
         by_id = {self.id(position): position for position in positions}

@@ -28,7 +28,7 @@ def assert_ran_in(precision, store, group):
     assert recorded.split()[-1] == precision
 
 
-def test_faster_rcnn(cpu_precision, seeded_frcnn, tmp_path):
+def test_the_default_precision_is_within_tolerance(cpu_precision, seeded_frcnn, tmp_path):
     """Each of these photographs has a near-tie that decides four of its boxes."""
     photos = [shared(f"bottom-up/images/{name}.jpg") for name in ("portrait", "wide")]
     options = {"preset": "paper", "detector_weights": seeded_frcnn, "detector_size": (800, 1333)}

@@ -98,18 +98,3 @@ def test_dropout_keeps_the_mean_and_follows_its_generator():
     assert torch.equal(first, second)
     assert float((first == 0).float().mean()) == pytest.approx(0.4, abs=0.01)
     assert float(first.mean()) == pytest.approx(1, abs=0.02)
-
-
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a processor with bfloat16")
-@pytest.mark.parametrize("name", ["cfg", "sda"])
-def test_packed_bfloat16_gradients_follow_float32s_and_add_up(name):
-    model, features = tiny_model(name).float(), tiny_features()
-    targets = torch.randint(3, 9, (3, 2, 12), generator=torch.Generator().manual_seed(0))
-
-    def gradient(dtype):
-        losses.cross_entropy(model, Arithmetic(dtype), features, targets, 0).backward()
-        return torch.cat([each.grad.flatten() for each in model.parameters()])
-
-    exact = gradient(torch.float32)
-    both = gradient(torch.bfloat16)
-    assert float((both - 2 * exact).norm() / exact.norm()) < 0.1

@@ -13,7 +13,6 @@ from featshard.extract.settings import ModelSettings
 from featshard.extract.weights import WeightsError
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
-from tests.support.photos import cosines
 from tests.support.seeded import seeded_timm
 
 FLOAT32 = Runtime.choose("cpu", "float32")
@@ -45,13 +44,6 @@ def test_resnet152_equals_timm_through_the_store(seeded_resnet152, photos, tmp_p
     assert (expected > 0.1).mean() > 0.1
     np.testing.assert_allclose(store.get("coffee", "grid")["features"], expected, rtol=1e-3, atol=1e-3)
     np.testing.assert_allclose(store.get("coffee", "global")["features"], expected.mean((0, 1)), rtol=1e-3, atol=1e-3)
-
-
-def test_the_default_precision_is_within_tolerance_on_real_weights(compact_store, photos):
-    model, store = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), FeatureStore.open(compact_store)
-    expected = np.stack([timms_grid(model, photos.parent / image) for image in store.ids()])
-    assert cosines(store.batch(store.ids(), "grid")["features"], expected).mean() >= 0.99
-    assert cosines(store.batch(store.ids(), "global")["features"], expected.mean((1, 2))).min() >= 0.995
 
 
 @pytest.mark.parametrize("with_onednn", [True, False])

@@ -16,7 +16,6 @@ from featshard.extract.detectors.frcnn.preprocessing import network_input
 from featshard.extract.detectors.frcnn.spec import BGR_MEAN, DOWNLOADS, WEIGHTS_FILE, FrcnnDetector, FrcnnSpec
 from featshard.extract.detectors.selection import Candidates, Frame, choose
 from featshard.store import FeatureStore
-from featshard.store.upkeep.diff import compare_regions
 from tests.support.photos import featshard
 from tests.support.shared_data import shared
 
@@ -109,25 +108,6 @@ def test_through_the_command_and_the_store(seeded_frcnn, tmp_path, names, size):
         assert_array_equal(regions["attributes"], golden["attr_ids"])
         assert_allclose(regions["label_scores"], golden["obj_probs"], **SCORES)
         assert_allclose(regions["attribute_scores"], golden["attr_probs"], **SCORES)
-
-
-def test_the_default_precision_is_within_tolerance(seeded_frcnn, tmp_path):
-    goldens, photos = zip(*map(golden_and_photo, GOLDEN[:3]), strict=True)
-    options = [
-        "--preset",
-        "paper",
-        "--features",
-        "regions",
-        "--detector-weights",
-        seeded_frcnn,
-        "--detector-size",
-        "800/1333",
-    ]
-    featshard("extract", *photos, "-o", tmp_path, *options)
-    for golden, photo in zip(goldens, photos, strict=True):
-        measures = compare_regions(FeatureStore.open(tmp_path).get(photo.name, "regions"), golden)
-        assert measures["box_agreement"].mean() >= 0.9
-        assert measures["cosine"].mean() >= 0.99
 
 
 @pytest.mark.skipif(

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from featshard.cli.main import main
-from featshard.pipelines import repair
+from featshard.pipelines import extract, repair
 from featshard.store import DamagedStoreError, FeatureStore
 from featshard.store.backends.opening import BACKENDS
 from featshard.store.backends.remote import RemoteStorage
@@ -100,6 +100,13 @@ def test_mirrors_go_both_ways(tmp_path):
     assert not verify(tmp_path / "second").damage
 
 
+def test_photographs_are_extracted_into_it(photos, tmp_path):
+    options = {"backbone": "resnet18.a1_in1k", "features": ["global"], "workers": 0}
+    assert (extract(photos, URL, **options).extracted, extract(photos, URL).cached) == (3, 3)
+    assert FeatureStore.open(URL).get("coffee", "global")["features"].shape == (512,)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_index_that_cannot_grow_stays_in_few_files():
     add(URL, *(numbered(seed, seed + 1) for seed in range(MOST_PARTS + 3)), versions=[GRID])
     assert sum(name.startswith("index/ids.") for name in FILES) < MOST_PARTS // 2
@@ -112,15 +119,16 @@ def test_an_index_that_cannot_grow_stays_in_few_files():
     [
         *(f"{name} URL" for name in ("info", "verify", "vacuum", "repair", "serve")),
         "diff store URL",
+        "extract PHOTOS -o URL",
         "mirror store -o URL",
         "mirror URL -o copy",
         "export store --format lxmert -o URL",
         "borrow-concepts store --from URL",
     ],
 )
-def test_an_unknown_scheme_is_refused(tmp_path, command, url):
+def test_an_unknown_scheme_is_refused(tmp_path, photos, command, url):
     add(tmp_path / "store", numbered(0, 1))
-    result = run(*command.replace("URL", url).split())
+    result = run(*command.replace("URL", url).replace("PHOTOS", str(photos)).split())
     assert (result.exit_code, "s3://" in result.stderr, "secret" in result.stderr) == (1, True, False), result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"store"}
 
