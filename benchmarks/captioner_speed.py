@@ -142,7 +142,7 @@ def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, wa
 @click.option("--warm-up", default=120, show_default=True)
 def main(path: Path, captions: Path, splits: Path | None, peer: Path, models: str, warm_up: int) -> None:
     store = FeatureStore.open(path)
-    dataset = load_dataset(captions, splits, store.ids())
+    dataset = load_dataset(captions, splits, store.ids(), store=store)
     with tempfile.TemporaryDirectory() as work:
         results = {
             name: timed_in_new_process(partial(our_rates, name, Path(work, name), store, dataset, warm_up, 24))[1]

@@ -33,7 +33,7 @@ def untrained_scores(snapshot: Snapshot, ids: list[str], words: list[str], frequ
 def main(path: Path, captions: Path, splits: Path | None) -> None:
     snapshot = Snapshot(path)
     store, recipe = FeatureStore(snapshot), ConceptRecipe.of_store(snapshot)
-    dataset, words = load_dataset(captions, splits, store.ids()), recipe.description.words
+    dataset, words = load_dataset(captions, splits, store.ids(), store=store), recipe.description.words
     test, frequency = dataset.split("test"), words_present(dataset.split("train"), words).mean(axis=0)
     present = words_present(test, words)
     systems = {
