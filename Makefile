@@ -12,10 +12,10 @@ PIP_INSTALL := PYTHONWARNINGS=ignore $(BIN)/python -m pip install --quiet
 
 install: $(VENV)/.linked
 
-$(VENV)/.dependencies: setup.cfg pyproject.toml
+$(VENV)/.dependencies: setup.cfg pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) --upgrade pip setuptools
-	$(PIP_INSTALL) $(EDITABLE) '.[dev]'
+	$(PIP_INSTALL) --constraint constraints.txt $(EDITABLE) '.[dev]'
 	touch $@
 
 $(VENV)/.linked: $(VENV)/.dependencies $(SOURCE_FOLDERS)

@@ -48,7 +48,7 @@ class Lineup:
         if stored and wanted.name == stored.name:
             return replace(stored, weights=local or stored.weights)
         # Local weights go by any name, so only their digest can tell.
-        if is_stored and stored and (type(wanted) is not type(stored) or not (local or stored.weights)):
+        if is_stored and stored and (type(wanted) is not type(stored) or not (wanted.weights or stored.weights)):
             raise OtherModelError(f"{stored.name} in the store, {wanted.name} now")
         return wanted
 

@@ -85,7 +85,8 @@ class Existing:
             return "at the boxes given with --boxes"
         for each in spec.with_inputs():
             if isinstance(each, ModelSpec) and each.runs_code and not settings.backbone:
-                return f"by your own code, which runs only under `extract --backbone {each.name}`"
+                of_set = f"--set {version.feature_set} " if version.feature_set else ""
+                return f"by your own code, which runs only under `extract {of_set}--backbone {each.name}`"
         return None
 
 
@@ -112,12 +113,35 @@ def make_recipe(settings: ModelSettings, stored: Existing | None = None) -> Reci
         if is_unnamed and not (settings.preset or own):
             raise WeightsError(f"{error}\nIf they are weights for the paper preset, add --preset paper.") from error
         raise
-    if settings.given_boxes and not any(each.keyed_by_boxes for each in recipe.versions.values()):
-        raise FeatshardError("--boxes needs regions or concepts among --features.")
+    _refuse_idle_options(settings, recipe)
     for name, versions in sets.items() if settings.feature_set is None and settings.features is None else ():
         possible = [kind for kind, each in versions.items() if not stored.obstacle(each)]
-        recipe |= resolver.of_set(ModelSettings(feature_set=name), possible, stored, versions)
+        try:
+            recipe |= resolver.of_set(ModelSettings(feature_set=name), possible, stored, versions)
+        except WeightsError as error:
+            raise WeightsError(
+                f"{error}\nThat is about the set {name}. Add to it alone with `extract --set {name}` and its weights, "
+                "and to the first set alone with --features."
+            ) from error
+    if not recipe.versions:
+        raise _out_of_reach(stored.versions[0], stored, stored.obstacle(stored.versions[0]))
     return recipe
+
+
+def _refuse_idle_options(settings: ModelSettings, recipe: Recipe) -> None:
+    of_regions = {
+        "--detector": settings.detector,
+        "--detector-size": settings.detector_size,
+        "--selection": settings.selection,
+        "--objects": settings.objects,
+        "--attributes": settings.attributes,
+    }
+    makes_regions = any("regions" in {each.kind for each in step.versions()} for step in recipe.steps(recipe.versions))
+    idle = [option for option, value in of_regions.items() if value and not makes_regions]
+    if settings.given_boxes and not any(each.keyed_by_boxes for each in recipe.versions.values()):
+        idle.append("--boxes")
+    if idle:
+        raise FeatshardError(f"{idle[0]} needs regions or concepts among --features.")
 
 
 def recipe_of(stored: Existing, moved: MovedWeights) -> Recipe:
@@ -163,9 +187,7 @@ class _Resolver:
 
     def _again(self, version: Version, settings: ModelSettings, stored: Existing, others: Sequence[Spec]) -> Producer:
         if how := stored.obstacle(version, settings):
-            raise ConflictError(
-                f"The {version.group} of {stored.owner} were made {how}, so a photograph alone cannot give them."
-            )
+            raise _out_of_reach(version, stored, how)
         if detector := stored.detector_of(version):
             needs = (self._again(each, settings, stored, others) for each in detector.description.inputs.values())
             return TrainedConcepts(detector, tuple(needs))
@@ -177,6 +199,13 @@ class _Resolver:
             name, theirs, ours = differences[0]
             raise _contradiction(version, stored, f"{name}: {theirs} in the store, {ours} now")
         return producer
+
+
+def _out_of_reach(version: Version, stored: Existing, how: str | None) -> ConflictError:
+    return ConflictError(
+        f"The {version.group} of {stored.owner} were made {how}, so a photograph alone cannot give them.\n"
+        "`extract --set NAME` adds other features beside them."
+    )
 
 
 def _contradiction(version: Version, stored: Existing, difference: str) -> ConflictError:

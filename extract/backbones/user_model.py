@@ -1,6 +1,7 @@
 """The user's own torch model, which a function of theirs returns together with its preprocessing."""
 
 import hashlib
+import math
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from featshard.extract.backbones.backbone import OPTION, Backbone, BackboneSpec, Encode, Measured
 from featshard.extract.backbones.preprocessing import Preprocessing
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
     from featshard.compute.runtime import Runtime
 
-SAMPLED_OUTPUTS = 32
+SAMPLED_OUTPUTS, SAMPLE_BITS = 32, 6
 
 
 class UserModelSpec(BackboneSpec, frozen=True, kw_only=True, tag="function"):
@@ -37,6 +39,8 @@ class UserModelSpec(BackboneSpec, frozen=True, kw_only=True, tag="function"):
 
 
 class UserModel(Backbone):
+    spec: UserModelSpec
+
     def __init__(self, spec: UserModelSpec) -> None:
         from featshard.extract.backbones.network import CPU, trial_pixels
 
@@ -49,6 +53,8 @@ class UserModel(Backbone):
         sample = [
             float(each[at]) for each in outputs for at in np.linspace(0, len(each) - 1, SAMPLED_OUTPUTS, dtype=int)
         ]
+        if not np.isfinite(sample).all():
+            raise WeightsError(f"{spec.name} gives values that are not finite.")
         if spec.sample and not np.allclose(sample, spec.sample, rtol=0, atol=1e-3 * np.abs(sample).max()):
             raise WeightsError(
                 f"{spec.name} computes other features than when the store was made.\n"
@@ -63,7 +69,10 @@ class UserModel(Backbone):
         return measure_backbone(self)
 
     def identity(self) -> dict[str, Any]:
-        return {"model": self.origin, "sha256": self._sha256}
+        """The sample is rounded coarsely, so that machines agree on it."""
+        step = 2.0 ** (math.frexp(max(map(abs, self.spec.sample)))[1] - SAMPLE_BITS)
+        rounded = repr([round(each / step) * step for each in self.spec.sample])
+        return {"model": self.origin, "sha256": self._sha256, "sample": xxh3_64_hexdigest(rounded.encode())}
 
     def own_preprocessing(self) -> Preprocessing:
         return self._preprocessing
@@ -107,9 +116,21 @@ class UserModel(Backbone):
                 digest = hashlib.sha256()
                 for tensor in model.state_dict().values():
                     digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
-                return model.eval(), preprocessing, digest.hexdigest()
+                return model.eval(), self._checked(preprocessing), digest.hexdigest()
         raise WeightsError(
             f"{self.origin} must return a torch module and how to prepare its pictures, such as\n"
             "  return model, Preprocessing(size=(224, 224), mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))\n"
             f"with Preprocessing from {Preprocessing.__module__}."
         )
+
+    def _checked(self, preprocessing: Preprocessing) -> Preprocessing:
+        """With arrays and tensors as plain numbers."""
+        try:
+            plain = msgspec.convert(msgspec.to_builtins(preprocessing, enc_hook=lambda x: x.tolist()), Preprocessing)
+        except (AttributeError, msgspec.ValidationError) as error:
+            raise WeightsError(f"The Preprocessing of {self.origin} is not valid: {error}") from None
+        if len(plain.mean) != 3 or len(plain.std) != 3 or min(*plain.std, *plain.size) <= 0:
+            raise WeightsError(f"The Preprocessing of {self.origin} needs three means, and a positive std and size.")
+        if plain.resize and np.less(plain.resize, plain.size).any():
+            raise WeightsError(f"The Preprocessing of {self.origin} has a resize that is smaller than its size.")
+        return plain

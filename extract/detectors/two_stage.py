@@ -17,8 +17,9 @@ class TwoStageInput(NamedTuple):
     given_boxes: Tensor | None  # in pixels of the original
 
     @classmethod
-    def of(cls, photo: Photo, pixels: Tensor, pinned: bool) -> "TwoStageInput":
-        boxes = None if photo.given_boxes is None else torch.tensor(photo.given_boxes)
+    def of(cls, photo: Photo, pixels: Tensor, takes_boxes: bool, pinned: bool) -> "TwoStageInput":
+        """The photograph's given boxes may be meant for another set."""
+        boxes = torch.tensor(photo.given_boxes) if takes_boxes else None
         frame = Frame(photo.image.size, (pixels.shape[-2], pixels.shape[-1]))
         return cls(pixels.pin_memory() if pinned else pixels, frame, boxes)
 

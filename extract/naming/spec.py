@@ -59,7 +59,10 @@ class NamingSpec(Spec, frozen=True, kw_only=True, tag="naming"):
     @classmethod
     def around(cls, detector: DetectorSpec, lineup: Lineup) -> "NamingSpec":
         settings, stored, backbone = lineup.settings, lineup.stored(cls), BackboneSpec.chosen(lineup)
-        encoder = backbone if isinstance(backbone, SiglipSpec) else lineup.stored(SiglipSpec) or SiglipSpec(name=SIGLIP)
+        # The rules are calibrated for one model, so no other SigLIP may name the regions.
+        is_encoder = stored.inputs[0] == stored.inputs[1] if stored else backbone.name == SIGLIP
+        encoder = stored.inputs[1] if stored else SiglipSpec(name=SIGLIP)
+        encoder = backbone if is_encoder and isinstance(backbone, SiglipSpec) else encoder
         objects, attributes = (
             getattr(settings, kind)
             or (getattr(stored, kind) if stored else read_words(DEFAULT_LISTS / f"{kind}.txt", kind))

@@ -110,6 +110,13 @@ def test_the_users_own_model_on_ray_and_with_given_boxes(own_model, photos, tmp_
     np.testing.assert_allclose(given["features"][0], detected["features"], rtol=1e-2, atol=1e-2)
 
 
+def test_a_relative_configuration_path_works_from_any_folder(own_model, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(own_model["detector_weights"])
+    extract(photos / "coffee.png", tmp_path / "store", **own_model | {"detector": "detectron2:config.yaml"})
+    monkeypatch.chdir(tmp_path)
+    assert extract(photos / "chelsea.png", tmp_path / "store").extracted == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from featshard.extract.recipe import Existing, make_recipe
+from featshard.extract.settings import ModelSettings
 from featshard.pipelines import caption, extract, train
 from featshard.store import FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
@@ -58,3 +61,12 @@ def test_a_store_and_a_run_of_real_models_take_new_images_and_caption_as_before(
     assert len(found) == 8
     for each in found:
         assert [each.caption, each.score] == [expected[each.image][0], pytest.approx(expected[each.image][1], abs=0.01)]
+
+
+def test_a_backbone_that_was_given_as_a_folder_is_found_again():
+    """The release noted the weights' file and the preset's name, though the folder's config.json decided the model."""
+    weights = make_recipe(ModelSettings(backbone="resnet18.a1_in1k", features=("grid",))).producers["grid"].weights.path
+    settings = ModelSettings(preset="paper", backbone_weights=weights.parent, features=("grid",))
+    models = {"backbone": str(weights), "timm name": "resnet152.tv_in1k"}
+    released = replace(make_recipe(settings).versions["grid"], spec=None, models=models)
+    assert make_recipe(ModelSettings(), Existing("store", [released])).versions == {"grid": released}

@@ -92,3 +92,10 @@ def test_where_only_file_names_agree_an_option_is_named(tmp_path):
 def test_boxes_do_not_reach_another_photograph(name):
     with pytest.raises(FeatshardError, match="names none of the images"):
         GivenBoxes({name: [[0, 0, 9, 9]]}).for_images(IDS)
+
+
+def test_boxes_in_another_folder_need_ignore_folders():
+    boxes = {"data/train/0001.jpg": [[0, 0, 9, 9]]}
+    with pytest.raises(FeatshardError, match="--ignore-folders"):
+        GivenBoxes(boxes).for_images(IDS)
+    assert list(GivenBoxes(boxes, ignore_folders=True).for_images(IDS)) == ["data/test/0001.jpg"]

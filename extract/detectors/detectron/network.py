@@ -42,7 +42,8 @@ class DetectronNetwork:
             )
             image = image.resize((max(1, width), max(1, height)), Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).float()
-        return TwoStageInput.of(photo, pixels.flip(0) if inputs.FORMAT == "BGR" else pixels, self._runtime.on_gpu)
+        pixels = pixels.flip(0) if inputs.FORMAT == "BGR" else pixels
+        return TwoStageInput.of(photo, pixels, self._recipe.takes_boxes, self._runtime.on_gpu)
 
     def __call__(self, inputs: Sequence[TwoStageInput]) -> list[Regions]:
         """One image at a time: padding to a neighbour's size would change the result."""

@@ -36,7 +36,8 @@ class FasterRcnn:
         self.predictor = Predictor(tensors, runtime)
 
     def prepare(self, photo: Photo) -> TwoStageInput:
-        return TwoStageInput.of(photo, network_input(photo.image, *self._recipe.size), self._runtime.on_gpu)
+        pixels = network_input(photo.image, *self._recipe.size)
+        return TwoStageInput.of(photo, pixels, self._recipe.takes_boxes, self._runtime.on_gpu)
 
     def __call__(self, inputs: Sequence[TwoStageInput]) -> list[Regions]:
         """The trunk takes one image at a time, since padding would change its result; the head takes the

@@ -22,6 +22,12 @@ def build():
 def bare():
     return torch.nn.AvgPool2d(8)
 
+def square():
+    return torch.nn.AvgPool2d(8), Preprocessing(size=16, mean=(0, 0, 0), std=(1, 1, 1))
+
+def shrunk():
+    return torch.nn.AvgPool2d(8), Preprocessing(size=(16, 16), mean=torch.zeros(3), std=(1, 1, 1), resize=8)
+
 def unseeded():
     return torch.nn.Conv2d(3, 3, 8), build()[1]
 """
@@ -85,11 +91,25 @@ def test_changed_code_is_refused():
     Path("my_encoder.py").write_text(CODE.replace("AvgPool2d(8), P", "MaxPool2d(8),  P"))
     with pytest.raises(FeatshardError, match="other features than when"):
         extract("photos", "store", **MINE)
+    extract("photos", "other", **MINE)
+    assert FeatureStore.open("other").version("grid").id != FeatureStore.open("store").version("grid").id
+
+
+def test_a_store_of_nothing_else_says_how_to_add_to_it():
+    extract("photos", "store", feature_set="mine", **MINE)
+    with pytest.raises(FeatshardError, match="extract --set mine --backbone my_encoder:build"):
+        extract("photos", "store")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("bare", "must return a torch module and"), ("unseeded", "other weights each time"), ("typo", "AttributeError")],
+    [
+        ("bare", "must return a torch module and"),
+        ("unseeded", "other weights each time"),
+        ("typo", "AttributeError"),
+        ("square", "not valid.*size"),
+        ("shrunk", "smaller than its size"),
+    ],
 )
 def test_mistakes(name, message):
     with pytest.raises(FeatshardError, match=message):

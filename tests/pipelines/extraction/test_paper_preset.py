@@ -4,10 +4,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 from PIL import Image
 
-from featshard.extract.producer import Producer
+from featshard.compute.runtime import Runtime
+from featshard.extract.producer import Photo, Producer
 from featshard.extract.settings import MovedWeights
 from featshard.pipelines import caption, extract, repair, show, train
 from featshard.pipelines.extraction.given_boxes import GivenBoxes
@@ -21,6 +23,7 @@ from featshard.store.upkeep.summary import summarise
 from featshard.store.upkeep.vacuum import vacuum
 from tests.support.photos import QUICK, cosines, featshard, write_image, write_images
 from tests.support.scenes import SCHEDULE, quick_config
+from tests.support.shallow_frcnn import shallow_frcnn
 
 
 def test_all_groups_in_process_and_on_ray(seeded_frcnn, seeded_resnet152, photos, tmp_path):
@@ -109,6 +112,14 @@ def test_given_boxes(seeded_frcnn, photos, tmp_path):
     assert FeatureStore.open(store).batch(["copy", "chelsea"], "regions")["count"].tolist() == [2, 0]
     with pytest.raises(ConflictError, match="at the boxes given with --boxes"):
         extract(folder, store, **small)
+
+
+def test_a_set_that_detects_ignores_the_boxes_given_for_another():
+    picture, boxes = Image.effect_noise((64, 48), 60).convert("RGB"), np.float32([[1, 2, 30, 40]])
+    with shallow_frcnn() as load, torch.inference_mode():
+        model = load(Runtime(torch.device("cpu"), torch.float32))
+        alone, beside = (model([model.prepare(Photo(picture, each))])[0].boxes for each in (None, boxes))
+    assert torch.equal(alone, beside)
 
 
 def test_boxes_from_a_coco_file(tmp_path):

@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 
 from featshard.captioner.models.registry import MODELS
+from featshard.extract.backbones.siglip import SiglipSpec
+from featshard.extract.detectors.detr.spec import DetrSpec
+from featshard.extract.lineup import Lineup
+from featshard.extract.naming.spec import NamingSpec
 from featshard.extract.recipe import make_recipe
 from featshard.extract.settings import DETR, REVISIONS, SIGLIP, ModelSettings
 from featshard.pipelines import Reporter, add_features, caption, extract, repair, train, train_concepts
@@ -41,6 +45,8 @@ def test_a_second_set_rewrites_nothing_and_both_grow_without_options(tmp_path, s
     }
 
     grid, moved = found.get("2", "second.grid"), second["backbone_weights"].rename(tmp_path / "moved.safetensors")
+    with pytest.raises(FeatshardError, match="extract --set second"):
+        extract(folder, store)
     for group in ("global", "second.grid"):
         shutil.rmtree(next(store.glob(f"shards/{group}-*")))
     assert repair(store, backbone_weights=moved).computed == 3
@@ -97,6 +103,7 @@ def test_revisions_are_pinned_and_stored_beside_the_recipe(photos):
         ({"preset": "compact", "given_boxes": True}, "--boxes needs --preset siglip"),
         ({"preset": "compact", "objects": ("dog",)}, "need --preset siglip"),
         ({"features": ("grid",), "given_boxes": True}, "needs regions or concepts"),
+        ({"features": ("grid",), "selection": "caffe"}, "--selection needs regions or concepts"),
         ({"feature_set": "../up"}, "ASCII letters"),
         ({"detector": "yolo"}, "no model 'yolo'"),
     ],
@@ -104,6 +111,13 @@ def test_revisions_are_pinned_and_stored_beside_the_recipe(photos):
 def test_options_that_do_not_fit(options, message):
     with pytest.raises(FeatshardError, match=message):
         make_recipe(ModelSettings(**options))
+
+
+def test_only_the_calibrated_siglip_names_regions():
+    lineup = Lineup(ModelSettings())
+    with mock.patch.object(lineup, "model", return_value=SiglipSpec(name="another/siglip")):
+        backbone, encoder, _ = NamingSpec.around(DetrSpec(name=DETR), lineup).inputs
+    assert (backbone.name, encoder.name) == ("another/siglip", SIGLIP)
 
 
 def test_the_papers_weights_without_their_preset_name_it(tmp_path):
