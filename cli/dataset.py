@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     "--min-count",
     type=click.IntRange(min=1),
     help="How often a word must occur in the training split to enter the vocabulary.  "
-    "[default: 5, or less for a small data set]",
+    "[default: 5, or less where that would leave over 3% of the words unknown]",
 )
 @click.option("--plot", type=PATH, metavar="PNG", help="Draw the caption lengths.")
 @overwrite_option

@@ -78,8 +78,8 @@ class Dataset:
         return Counter(chain.from_iterable(caption for image in self.split(split) for caption in image.captions))
 
     def min_count(self) -> int:
-        """5, or less for a small data set."""
-        return fitted_min_count(self.word_counts("train"), sum(len(image.captions) for image in self.split("train")))
+        """5, or less where that would leave many words unknown."""
+        return fitted_min_count(self.word_counts("train"))
 
     def vocabulary(self, min_count: int | None = None) -> Vocabulary:
         """The words that occur at least `min_count` times in the training split. By default, that fits the data."""

@@ -5,22 +5,22 @@ from collections.abc import Iterable, Mapping
 from typing import Final, Self
 
 USUAL_MIN_COUNT = 5
-# Flickr8k's 30,000 training captions lose 2.6% of their words to the usual count. Smaller sets may lose as much.
-_CAPTIONS_FOR_USUAL_COUNT = 25_000
-_MOST_UNKNOWN = 0.03
+_MOST_UNKNOWN = 0.03  # Flickr8k's training captions lose 2.6% of their words to the usual count
+_MOST_WORDS = 50_000  # beyond which rare words cost more memory and time than they give
 _SPECIAL_TOKENS = ("<pad>", "<start>", "<end>", "<unk>")
 
 
-def fitted_min_count(counts: Counter[str], captions: int) -> int:
-    """The usual count or, for a small data set, the highest that turns few of its words into the unknown token."""
-    if captions >= _CAPTIONS_FOR_USUAL_COUNT:
-        return USUAL_MIN_COUNT
-    allowed = _MOST_UNKNOWN * counts.total()
-    return max(
-        least
-        for least in range(1, USUAL_MIN_COUNT + 1)
-        if sum(count for count in counts.values() if count < least) <= allowed
-    )
+def fitted_min_count(counts: Counter[str]) -> int:
+    """The usual count, lowered while it turns many words into the unknown token: in a small data set, or in a
+    language with many forms of each word."""
+    least = USUAL_MIN_COUNT
+    while _unknown_share(counts, least) > _MOST_UNKNOWN and sum(n >= least - 1 for n in counts.values()) <= _MOST_WORDS:
+        least -= 1
+    return least
+
+
+def _unknown_share(counts: Counter[str], min_count: int) -> float:
+    return sum(count for count in counts.values() if count < min_count) / (counts.total() or 1)
 
 
 class Vocabulary:

@@ -32,7 +32,14 @@ def test_the_minimum_count_fits_a_small_data_set(write):
     rows = [{"image": number, "caption": f"a thing{number}", "split": "train"} for number in range(100)]
     assert len(load_dataset(write("a.json", rows)).vocabulary().words) == 101
     counts = Counter({"a": 90, "dog": 4, "cat": 3, "hen": 2, "owl": 1})
-    assert [fitted_min_count(counts, captions) for captions in (20, 30_000)] == [3, 5]
+    assert fitted_min_count(counts) == 3
+
+
+def test_the_minimum_count_fits_a_large_data_set_of_rare_words_as_far_as_they_are_not_too_many():
+    common = Counter({"a": 300_000})
+    assert fitted_min_count(common + Counter({f"form{number}": 2 for number in range(30_000)})) == 2
+    assert fitted_min_count(common + Counter({f"typo{number}": 1 for number in range(60_000)})) == 2
+    assert fitted_min_count(common + Counter({f"name{number}": 1 for number in range(5_000)})) == 5
 
 
 def test_text_without_spaces_is_learned_by_character(write):
