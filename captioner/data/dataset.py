@@ -17,6 +17,7 @@ from featshard.captioner.data.vocabulary import Vocabulary, fitted_min_count
 from featshard.captioner.data.words import Caption, split_words
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.names import by_spelling
+from featshard.store.sameness import fingerprints
 from featshard.store.wording import counted, examples
 
 MAX_UNMATCHED_SHARE = 0.25
@@ -139,7 +140,7 @@ def load_dataset(
         if (split := _one_split(file, names, assignment.splits))
     }
     if store is not None and not first_rules:
-        split_of = without_leaks(by_name, assignment.source, lambda image: store.image(image).digest)
+        split_of = without_leaks(by_name, assignment.source, fingerprints(store, by_name))
     remarks = [*file.notes, *filter(None, [advice.strip()])]
     if moved := [image for image, split in split_of.items() if split != by_name[image]]:
         remarks.append(f"Copies of another image: {len(moved):,} joined its split ({examples(moved)}).")

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -34,12 +34,12 @@ def assign_splits(file: CaptionFile, lists_folder: Path | None, ignore_folders: 
     return Assignment("hash", {name: _from_hash(name) for name in file.images})
 
 
-def without_leaks(splits: dict[str, Split], source: SplitSource, content: Callable[[str], bytes]) -> dict[str, Split]:
+def without_leaks(splits: dict[str, Split], source: SplitSource, contents: Mapping[str, bytes]) -> dict[str, Split]:
     """With each photograph in one split. A hash gives all copies the split of the first. The user's own splits are
     not changed: a test image's copies are left out of the other two, and a validation image's out of training."""
     copies = defaultdict(list)
     for image in splits:
-        copies[content(image)].append(image)
+        copies[contents[image]].append(image)
     kept: dict[str, Split] = {}
     for images in copies.values():
         if source == "hash":

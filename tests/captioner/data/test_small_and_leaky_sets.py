@@ -1,7 +1,10 @@
 from collections import Counter
 
+import numpy as np
+
 from featshard.captioner.data import load_dataset
 from featshard.captioner.data.vocabulary import fitted_min_count
+from featshard.pipelines import import_features
 from featshard.store import FeatureStore
 from tests.support.stores import add
 
@@ -26,6 +29,19 @@ def test_copies_are_left_out_of_the_users_own_splits(write, tmp_path):
     dataset = load_dataset(captions, store=store)
     assert splits_of(dataset) == {"b": "val", "e": "test", "f": "train", "g": "train"}
     assert dataset.notes()[1:] == ["Copies of validation or test images in another split: 3 left out ('a', 'c', 'd')."]
+
+
+def test_imported_images_with_the_same_features_are_copies(write, tmp_path):
+    first, other = np.random.default_rng(0).random((2, 4, 512), np.float32)
+    begins_alike = np.vstack([first[:3], other[3:]])
+    rows = {"a": (first, "train"), "b": (other, "train"), "c": (begins_alike, "train"), "d": (first, "test")}
+    (folder := tmp_path / "features").mkdir()
+    for name, (features, _) in rows.items():
+        np.save(folder / f"{name}.npy", features)
+    import_features(folder, tmp_path / "store")
+    captions = write("a.json", [{"image": name, "caption": "A dog", "split": rows[name][1]} for name in rows])
+    dataset = load_dataset(captions, store=FeatureStore.open(tmp_path / "store"))
+    assert splits_of(dataset) == {"b": "train", "c": "train", "d": "test"}
 
 
 def test_the_minimum_count_fits_a_small_data_set(write):
