@@ -14,6 +14,7 @@ from featshard.store.wording import examples, quoted
 _EXTENSION = re.compile(r"(?<=[^/])\.[a-z][a-z0-9]{1,3}$", re.IGNORECASE)
 _COCO_FILE = re.compile(r"/(?:COCO_[a-z]+\d{4}_(\d{1,18})|(\d{12}))(?:\.[a-z]\w*)?$", re.ASCII | re.IGNORECASE)
 _BARE_NUMBER = re.compile(r"(0|[1-9]\d{0,17})(?:\.0)?", re.ASCII)  # a spreadsheet may write 139.0
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _MOST_FOLDERS = 32
 
 # How well two names agree, best first. CASE and EXTENSION are what they differ in.
@@ -41,9 +42,14 @@ def stem_number(image_stem: str) -> int | None:
     return coco_number(image_stem.lstrip("0") or "0" if image_stem.isdecimal() else image_stem)
 
 
+def escaped(name: str) -> str:
+    """A file name that is not UTF-8, as a shell or `os.listdir` gives it, in the form that ids have."""
+    return name if name.isascii() else _STRAY_BYTE.sub(lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", name)
+
+
 def as_path(name: str) -> str:
     """With a slash before each part, so that one path's end is whole parts of another."""
-    return unicodedata.normalize("NFC", "/" + name.replace("\\", "/").lstrip("/")).replace("/./", "/")
+    return unicodedata.normalize("NFC", "/" + escaped(name).replace("\\", "/").lstrip("/")).replace("/./", "/")
 
 
 def without_extension(name: str) -> str:

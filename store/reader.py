@@ -1,6 +1,5 @@
 """Reads a store. Takes no lock, needs no write permission and keeps no file open."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -14,6 +13,7 @@ from featshard.store.errors import DamagedStoreError, NotFoundError
 from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version
+from featshard.store.names import escaped
 from featshard.store.snapshot import Failure, Snapshot, folded, on_latest
 
 T = TypeVar("T")
@@ -195,14 +195,7 @@ class FeatureStore:
 
 
 def _resolve(catalog: Catalog, image: ImageName) -> int:
-    try:
-        return catalog.resolve(image)
-    except NotFoundError:
-        # A file name that is not UTF-8, as a shell or `os.listdir` gives it, is stored with escapes.
-        escaped = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", str(image))
-        if escaped == str(image):
-            raise
-        return catalog.resolve(escaped)
+    return catalog.resolve(escaped(image) if isinstance(image, str) else image)
 
 
 def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:

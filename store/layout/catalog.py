@@ -3,6 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from featshard.store.layout.versions import Version
 
 NO_NUMBER = 2**64 - 1
 CANDIDATES_SHOWN = 10
+_COMMON_FROM = 16  # images with one stem
 _PIECE = 1 << 18
 _BACKSLASH = re.compile(r"\\(?!x[89a-f][0-9a-f])")  # but not that of `\xe9`, a byte of a name that is not UTF-8
 IMAGE = np.dtype(
@@ -80,6 +82,7 @@ class Catalog:
         self._ids = ids
         self._ends = _zero_bytes(ids).data
         self._sources = sources
+        self._common_stems: dict[str, dict[str, list[int]]] = {}
         rows = self._history = np.frombuffer(images, IMAGE)
         if len(rows) > len(self):
             latest = np.zeros(len(self), np.intp)
@@ -150,9 +153,21 @@ class Catalog:
         else:
             last = image_names.file_name(_BACKSLASH.sub("/", name))
             stems = {last, stem := image_names.stem(last), image_names.stem(stem)}
-            positions = [at for each in stems for at in self._by_stem.positions(_hash(each))]
+            positions = [at for each in stems for at in self._with_stem(each, _last_folder(name))]
         by_id = {self.id(position): position for position in positions}
         return [by_id[image] for image in image_names.closest(name, by_id, image_names.Fit.NUMBER)]
+
+    def _with_stem(self, stem: str, folder: str) -> list[int]:
+        """A stem may be in thousands of folders, as a video frame's is. Then only those that `folder` can mean."""
+        if not (folder and stem in self._common_stems):
+            positions = self._by_stem.positions(_hash(stem))
+            if not folder or len(positions) < _COMMON_FROM:
+                return positions
+            by_folder = defaultdict(list)
+            for position in positions:
+                by_folder[_last_folder(self.id(position))].append(position)
+            self._common_stems[stem] = by_folder
+        return [position for each in (folder, "") for position in self._common_stems[stem].get(each, ())]
 
     @cached_property
     def _by_id(self) -> "_SortedColumn":
@@ -192,6 +207,10 @@ def _zero_bytes(data: bytearray) -> NDArray[Any]:
     values, kind = np.frombuffer(data, np.uint8), np.min_scalar_type(len(data))
     pieces = (np.flatnonzero(values[at : at + _PIECE] == 0) + at for at in range(0, len(data) + 1, _PIECE))
     return np.concatenate([piece.astype(kind) for piece in pieces])
+
+
+def _last_folder(name: str) -> str:
+    return image_names.as_path(name).rsplit("/", 2)[-2]
 
 
 def _hash(text: str) -> int:

@@ -73,6 +73,24 @@ def test_equal_file_names_in_many_folders_are_not_all_compared(monkeypatch):
     assert len(compared) == 300
 
 
+def test_a_store_does_not_compare_them_all_either(tmp_path, monkeypatch):
+    frames = [f"clip{number}/1.jpg" for number in range(100)]
+    store = FeatureStore.open(add(tmp_path, {f"all/{frame}": 1 for frame in frames} | {"1": 2}))
+    compared, fit = [], names.fit
+    monkeypatch.setattr(names, "fit", lambda *pair: compared.append(pair) or fit(*pair))
+    assert [store.image(frame).id for frame in frames] == [f"all/{frame}" for frame in frames]
+    assert len(compared) == 200
+    assert store.image("elsewhere/1.jpg").id == "1"
+    with pytest.raises(AmbiguousNameError):
+        store.image("1.jpg")
+
+
+def test_a_text_file_finds_its_image_whose_name_is_not_utf_8(tmp_path):
+    for suffix in ("jpg", "txt"):
+        (tmp_path / f"caf\udce9.{suffix}").write_text("A dog")
+    assert [each.id for each in load_dataset(tmp_path, image_ids=["p/caf\\xe9.jpg"]).images] == ["p/caf\\xe9.jpg"]
+
+
 def test_where_only_file_names_agree_an_option_is_named(tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"{split}.csv").write_text(f"image,caption\ndata/{split}/0001.jpg,A dog\n")
