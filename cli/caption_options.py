@@ -32,9 +32,14 @@ _caption_column = click.option(
 )
 
 
+def column_options(command: Command) -> Command:
+    """Adds the parameters `image_column` and `caption_column`."""
+    return _image_column(_caption_column(command))
+
+
 def reading_options(command: Command) -> Command:
-    """Adds the parameters `image_column`, `caption_column` and `ignore_folders`."""
-    return _image_column(_caption_column(ignore_folders_option(command)))
+    """Adds the column options and `ignore_folders`."""
+    return column_options(ignore_folders_option(command))
 
 
 def caption_options(command: Command) -> Command:

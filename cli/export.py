@@ -3,14 +3,8 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import (
-    PATH,
-    format_option,
-    ignore_folders_option,
-    json_option,
-    set_option,
-    store_or_url_argument,
-)
+from featshard.cli.caption_options import reading_options
+from featshard.cli.options import PATH, format_option, json_option, set_option, store_or_url_argument
 from featshard.cli.output_options import overwrite_option
 
 
@@ -21,7 +15,7 @@ from featshard.cli.output_options import overwrite_option
 @click.option("--group", type=click.Choice(["regions", "grid"]), default="regions", show_default=True)
 @set_option
 @click.option("--captions", type=PATH, metavar="FILE", help="Export this Karpathy or COCO file's images, by its ids.")
-@ignore_folders_option
+@reading_options
 @click.option("--allow-changed", is_flag=True, help="Also export images whose files have changed since extraction.")
 @overwrite_option
 @json_option

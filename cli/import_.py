@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from featshard.cli.caption_options import column_options
 from featshard.cli.options import PATH, json_option, output_store_option
 from featshard.store.formats import IMPORT_FORMATS
 
@@ -16,6 +17,7 @@ from featshard.store.formats import IMPORT_FORMATS
 @click.option("--detector", default="unknown", metavar="NAME", help="What made them, so that others are not mixed in.")
 @click.option("--labels", type=PATH, metavar="DIR", help="For lxmert: objects_vocab.txt and attributes_vocab.txt.")
 @click.option("--captions", type=PATH, metavar="FILE", help="Turn this Karpathy or COCO file's ids into file names.")
+@column_options
 @click.option("--name", help="Begin the ids with this.")
 @click.option("--replace", is_flag=True, help="Let these rows take over ids that the store has.")
 @json_option

@@ -30,26 +30,33 @@ def own_names(store: FeatureStore, ids: Sequence[str], format: str) -> dict[str,
 
 
 def declared_names(
-    ids: Sequence[str], captions: PathLike, format: str, store: str, ignore_folders: bool
+    store: FeatureStore,
+    ids: Sequence[str],
+    captions: PathLike,
+    format: str,
+    ignore_folders: bool,
+    **columns: str | None,
 ) -> tuple[dict[str, str], list[Failure]]:
     """What the loaders that read this caption file ask for: its ids, or for LXMERT its file names' stems."""
     from featshard.captioner.data import read_caption_file
+    from featshard.captioner.data.matching import match_images
 
-    file, finder = read_caption_file(captions), NameFinder(ids, store, ignore_folders=ignore_folders)
+    file = read_caption_file(captions, **columns)
     wanted = {stem(image): image for image in file.images} if format == "lxmert" else file.declared_ids()
     if format == "lxmert" and len(wanted) < len(file.images):
         raise FeatshardError(f"{file.path} has images with the same stem, which lxmert cannot tell apart.")
-    matches = finder.match(dict.fromkeys(wanted.values()), file.path)
-    stored = {each: image for image, spellings in matches.items() for each in spellings}
+    matches = match_images(file, dict.fromkeys(ids), store, ignore_folders)
+    stored = {each: image for image, spellings in matches.names.items() for each in spellings}
     lacking = [each for each in wanted.values() if each not in stored]
-    if not stored:
-        raise FeatshardError(f"{file.path} names no image of {store}.{finder.folder_advice(lacking)}")
+    if len(lacking) == len(wanted):
+        raise FeatshardError(f"{file.path} names no image of {store.location}.{matches.advice}")
     names: dict[str, str] = {}
     for name, image in ((name, stored[each]) for name, each in wanted.items() if each in stored):
         if not (name.isascii() and name.isdecimal() if format in NEED_NUMBERS else _is_plain(name)):
             raise FeatshardError(f"{file.path}: {format} cannot use the id {name!r}.")
         if names.setdefault(image, name) != name:
             raise FeatshardError(f"{file.path} gives {image} more than one id.")
+    finder = NameFinder(ids, store.location, ignore_folders=ignore_folders)
     reasons = {each: f"the store has no features for {each}.{finder.folder_advice([each])}" for each in lacking}
     return names, [Failure(each, str(file.path), reason) for each, reason in reasons.items()]
 

@@ -44,6 +44,8 @@ def export_features(
     group: Literal["regions", "grid"] = "regions",
     captions: PathLike | None = None,
     feature_set: str | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
     ignore_folders: bool = False,
     allow_changed: bool = False,
     overwrite: bool = False,
@@ -63,7 +65,8 @@ def export_features(
     if captions is None:
         names, failures = own_names(features, ids, format), list[Failure]()
     else:
-        names, failures = declared_names(ids, captions, format, features.location, ignore_folders)
+        columns = {"image_column": image_column, "caption_column": caption_column}
+        names, failures = declared_names(features, ids, captions, format, ignore_folders, **columns)
     list_path = target.path.with_name(f"{target.path.name}.ids.jsonl")
     id_list = None if names else Output(list_path, overwrite=overwrite)
     names = names or {image: str(features.position(image)) for image in ids}

@@ -51,6 +51,8 @@ def import_features(
     detector: str = "unknown",
     labels: PathLike | None = None,
     captions: PathLike | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
     name: str | None = None,
     replace: bool = False,
     reporter: Reporter | None = None,
@@ -65,7 +67,7 @@ def import_features(
     versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
     if snapshot_if_any(store) is None:  # one that exists may know more labels
         _check_fit(paths[0], samples, versions)
-    declared = {} if captions is None else _declared_names(captions)
+    declared = {} if captions is None else _declared_names(captions, image_column, caption_column)
     with open_writer(store, create=True) as writer:
         versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
         sources = {path: Source(name or "", printable(os.path.realpath(path)), imported=True) for path in paths}
@@ -254,7 +256,8 @@ def _given(features: Features) -> Features:
     return features
 
 
-def _declared_names(captions: PathLike) -> dict[str, str]:
+def _declared_names(captions: PathLike, image_column: str | None, caption_column: str | None) -> dict[str, str]:
     from featshard.captioner.data import read_caption_file
 
-    return {number: as_path(image)[1:] for number, image in read_caption_file(captions).declared_ids().items()}
+    file = read_caption_file(captions, image_column=image_column, caption_column=caption_column)
+    return {number: as_path(image)[1:] for number, image in file.declared_ids().items()}

@@ -14,6 +14,7 @@ from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import UNLABELLED, scored_ids
 from featshard.store.writer import open_writer
 from tests.support.photo_stores import add_folder
+from tests.support.photos import featshard
 from tests.support.scenes import scene, versions, write_store
 
 
@@ -94,3 +95,18 @@ def test_a_folder_in_a_caption_files_name_is_not_ignored(tmp_path, out):
         export_features(root, out / "a.tsv", format="bottom-up", captions=captions)
     export_features(root, out / "a.tsv", format="bottom-up", captions=captions, ignore_folders=True)
     assert (out / "a.tsv").read_text().startswith("5\t")
+
+
+def test_a_caption_file_is_read_and_matched_as_for_training(tmp_path, out):
+    for split in ("train", "test"):
+        (tmp_path / "ds" / split).mkdir(parents=True)
+        (tmp_path / "ds" / split / "1.jpg").write_text(split)
+    (captions := tmp_path / "ds/train/metadata.csv").write_text("image_id,image,de,en\n5,1.jpg,ein roter Hut,a red hat")
+    root = add_folder(tmp_path / "other", tmp_path / "ds/test")
+    with pytest.raises(FeatshardError, match="names no image"):
+        export_features(root, out / "a.tsv", format="bottom-up", captions=captions, caption_column="en")
+    root = add_folder(tmp_path / "store", tmp_path / "ds")
+    featshard("export", root, "-o", out / "a.tsv", "--format=bottom-up", "--captions", captions, "--caption-column=en")
+    featshard("import", out / "a.tsv", "-o", tmp_path / "again", "--captions", captions, "--caption-column=en")
+    back, stored = FeatureStore.open(tmp_path / "again"), FeatureStore.open(root)
+    np.testing.assert_equal(back.get("1.jpg", "regions"), stored.get("ds/train/1.jpg", "regions"))
