@@ -12,6 +12,7 @@ from featshard.cli.options import PATH, cache_options, json_option, placement_op
 @click.command("train")
 @store_or_url_argument
 @caption_options
+@click.option("--allow-changed", is_flag=True, help="Go on even if photographs have changed since extraction.")
 @click.option("--model", required=True, type=click.Choice(MODELS))
 @click.option("-o", "--output", "run", required=True, type=PATH, metavar="RUN", help="The run's folder.")
 @click.option("--set", "feature_set", metavar="NAME", help="Train on the groups NAME.regions, NAME.grid and so on.")

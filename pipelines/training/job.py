@@ -51,6 +51,7 @@ def train(
     caption_column: str | None = None,
     ignore_folders: bool = False,
     allow_unmatched: bool = False,
+    allow_changed: bool = False,
     workers: int | None = None,
     address: str | None = None,
     device: Device = "auto",
@@ -83,6 +84,8 @@ def train(
     if min(len(train_images), len(val_images)) < 2:
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
     with run_setup.claimed(folder) as existing:
+        if not (existing or allow_changed):
+            run_setup.refuse_changed_photographs(features, dataset)
         if isinstance(model, str):
             model = family.sized(model, size, has_grid=run_setup.grid_adds_to_regions(features, feature_set, existing))
         model = msgspec.convert(model, family, from_attributes=True)

@@ -16,6 +16,7 @@ from featshard.captioner.features import check_fields, features_field
 from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import read_position
 from featshard.extract.concepts.recipe import NOUN, PARTS_OF_SPEECH, ConceptRecipe
+from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.layout.versions import Version, describe_differences, group_name
@@ -81,11 +82,20 @@ def describe_run(
 
 def refuse_leaks(store: FeatureStore, dataset: Dataset, concepts: ConceptRecipe) -> None:
     learned_from = concepts.learned_from()
-    held_out = (image.id for image in dataset.images if image.split != "train")
+    held_out = [image.id for image in dataset.images if image.split != "train"]
+    held_out += dataset.report.copies_of_held_out  # an imported copy has a digest of its own
     if leaked := [image for image in held_out if store.image(image).digest in learned_from]:
         raise FeatshardError(
             f"The concept detector of {store.location} learned from the captions of {len(leaked):,} of these "
             f"validation and test images ({examples(leaked)}). Run `featshard train-concepts` with the same splits."
+        )
+
+
+def refuse_changed_photographs(store: FeatureStore, dataset: Dataset) -> None:
+    if changed := [each.id for each in changed_photographs(store, (image.id for image in dataset.images))]:
+        raise FeatshardError(
+            f"Photographs that have changed since extraction: {len(changed):,} ({examples(changed)}). Run "
+            "`featshard extract` on their folder, or pass --allow-changed if the captions still fit the earlier ones."
         )
 
 
@@ -100,7 +110,8 @@ def claimed(folder: Path) -> Iterator[Run | None]:
         raise FeatshardError(f"{folder} holds other files. Give a new or empty folder for the run.")
     with exclusively(folder / LOCK, f"Another job is training {folder}."):
         for draft in folder.glob(".*.draft"):
-            draft.unlink()
+            if draft.is_file():  # a folder is that of an output, such as captions, that the user keeps here
+                draft.unlink()
         yield Run.open(folder) if (folder / run_folder.DESCRIPTION).exists() else None
 
 

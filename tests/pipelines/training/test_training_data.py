@@ -8,6 +8,7 @@ from featshard.captioner.run_folder import Run
 from featshard.pipelines import train, train_concepts
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError
+from tests.support.photo_stores import add_folder
 from tests.support.scenes import SCHEDULE, quick_config, subject, write_store
 
 QUICK = {"model": quick_config("updown"), "schedule": SCHEDULE, "xe_epochs": 1, "scst_epochs": 0}
@@ -56,3 +57,18 @@ def test_a_run_that_was_split_by_name_resumes_as_it_began(data, tmp_path, monkey
     data[1].write_text(data[1].read_text().replace("dog", "puppy"))
     with pytest.raises(FeatshardError, match="another run"):
         train(*data, tmp_path / "run", **QUICK, **COLUMNS)
+
+
+def test_a_new_run_refuses_photographs_that_have_changed(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for name in "abcd":
+        (folder / f"{name}.jpg").write_text(name)
+    rows = [{"image": name, "caption": "a dog", "split": "train" if name < "c" else "val"} for name in "abcd"]
+    (captions := tmp_path / "captions.json").write_text(json.dumps(rows))
+    job = partial(train, add_folder(tmp_path / "store", folder), captions, tmp_path / "run", **QUICK)
+    (folder / "b.jpg").write_text("another")
+    with pytest.raises(FeatshardError, match=r"'photos/b\.jpg'.*--allow-changed"):
+        job()
+    history = job(allow_changed=True).history
+    (tmp_path / "run/.featshard-0.draft").mkdir()  # as a killed `caption -o run/test.jsonl` leaves it
+    assert job().history == history
