@@ -27,7 +27,7 @@ from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.backends.opening import is_url
 from featshard.store.errors import check_choice
-from featshard.store.layout.manifest import is_store
+from featshard.store.layout.manifest import INDEX, is_store
 from featshard.store.outputs import Output
 from featshard.store.snapshot import Failure
 
@@ -120,10 +120,15 @@ def caption(
 
 
 def _store_or_photographs(source: PathLike | FeatureStore) -> FeatureStore | Path:
-    if isinstance(source, FeatureStore) or is_url(source) or is_store(user_path(source)):
+    if isinstance(source, FeatureStore) or is_url(source) or _has_features(user_path(source)):
         return FeatureStore.of(source)
     check_sources([user_path(source)], None)
     return user_path(source)
+
+
+def _has_features(folder: Path) -> bool:
+    """A folder of photographs may have a manifest.json of its own."""
+    return is_store(folder) and (folder / INDEX).is_dir()
 
 
 def _open_ensemble(folders: Sequence[Path]) -> list[Run]:

@@ -115,3 +115,11 @@ def test_pictures_draw_every_script_that_some_font_has(run, tmp_path, monkeypatc
     monkeypatch.setattr(CaptionWorker, "caption", lambda self, ids: [Caption(image, text, -1.0) for image in ids])
     caption(run, store_of(tmp_path, ["a.png"]), attention=tmp_path / "attention", sheet=tmp_path / "sheet.png")
     assert (tmp_path / "sheet.png").exists()
+
+
+def test_a_folder_of_photographs_with_a_manifest_of_its_own_is_no_store(run, tmp_path, monkeypatch):
+    write_image(tmp_path / "photos/a.png", 0)
+    (tmp_path / "photos/manifest.json").write_text("{}")
+    store = store_of(tmp_path, ["a.png"])
+    monkeypatch.setattr("featshard.pipelines.captioning.job.extract_for_runs", lambda *_: (store, ["photos/a.png"], []))
+    assert [each.image for each in caption(run, tmp_path / "photos").captions] == ["photos/a.png"]
