@@ -11,10 +11,13 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 from safetensors import safe_open
 
+from featshard.extract.concepts.recipe import ATTACHMENT, ConceptRecipe, Description
 from featshard.store import FeatureStore
 from featshard.store.backends import protocol
 from featshard.store.layout.hiding import hidden_in_text, hidden_path
 from featshard.store.layout.manifest import Source
+from featshard.store.layout.records import encode
+from featshard.store.layout.shards import ShardWriter
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.upkeep.mirror import mirror
 from featshard.store.upkeep.verify import verify
@@ -95,6 +98,24 @@ def test_readers_and_mirrors_go_on_working(service, root, tmp_path, monkeypatch)
     assert_holds(FeatureStore.open(tmp_path), numbered(0, 6))
     for path in tmp_path.rglob("*.*"):
         assert_hidden(path.read_bytes())
+
+
+def test_a_trained_detector_is_the_same_version_for_a_remote_run_and_a_mirror(tmp_path):
+    description = json.dumps(to_builtins(Description(["dog"], ["noun"], "regions", {"regions": LOCAL}, False)))
+    (file := tmp_path / "detector").write_bytes(safetensors.numpy.save({"a": np.ones(3)}, {"description": description}))
+    version = ConceptRecipe.read(file).version()
+    with open_writer(root := add(tmp_path / "store", numbered(0, 2), versions=[LOCAL])) as writer:
+        writer.declare(version, attachments={ATTACHMENT: file.read_bytes()})
+        shard = ShardWriter(writer.scratch, version, device="cpu", precision="float32")
+        shard.add(encode(bytes(16), version.fields, {"words": np.zeros(1, "i4"), "scores": np.ones(1, "f4")}))
+        writer.publish([shard.seal()])
+    with serving(root) as service:
+        remote = service.open()
+        file.write_bytes(ConceptRecipe.of_store(remote.snapshot).file.here().read_bytes())  # as a run keeps it
+        mirror(service.url, tmp_path / "mirror", token=READ)
+    assert_hidden(file.read_bytes())
+    for recipe in (ConceptRecipe.read(file), ConceptRecipe.of_store(Snapshot(tmp_path / "mirror"))):
+        assert (recipe.version().id, recipe.description.inputs["regions"].id) == (version.id, LOCAL.id)
 
 
 def test_a_mirror_with_two_equal_sources_can_be_written_to(tmp_path):
