@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 from featshard.cli.caption_options import reading_options
-from featshard.cli.options import PATH, format_option, json_option, set_option, store_or_url_argument
+from featshard.cli.options import (
+    PATH,
+    allow_changed_option,
+    format_option,
+    json_option,
+    set_option,
+    store_or_url_argument,
+)
 from featshard.cli.output_options import overwrite_option
 
 
@@ -16,7 +23,7 @@ from featshard.cli.output_options import overwrite_option
 @set_option
 @click.option("--captions", type=PATH, metavar="FILE", help="Export this Karpathy or COCO file's images, by its ids.")
 @reading_options
-@click.option("--allow-changed", is_flag=True, help="Also export images whose files have changed since extraction.")
+@allow_changed_option
 @overwrite_option
 @json_option
 def command(store: str, output: Path, as_json: bool, **options: Any) -> None:

@@ -77,5 +77,5 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
 
     with terminal_reporter() as reporter:
         report = extract(sources, store, reporter=reporter, **options)
-    ids = f"New {report.new:,}, replaced {report.replaced:,}."
+    ids = f"New images {report.new:,}, replaced {report.replaced:,}."
     conclude(f"{ids} Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

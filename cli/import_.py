@@ -14,7 +14,7 @@ from featshard.store.formats import IMPORT_FORMATS
     "--format", type=click.Choice(IMPORT_FORMATS, case_sensitive=False), help="By default, as the files show."
 )
 @output_store_option
-@click.option("--detector", default="unknown", metavar="NAME", help="What made them, so that others are not mixed in.")
+@click.option("--detector", metavar="NAME", help="What made them, so that others are not mixed in.  [default: unknown]")
 @click.option("--labels", type=PATH, metavar="DIR", help="For lxmert: objects_vocab.txt and attributes_vocab.txt.")
 @click.option("--captions", type=PATH, metavar="FILE", help="Turn this Karpathy or COCO file's ids into file names.")
 @column_options

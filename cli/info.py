@@ -20,14 +20,19 @@ def command(store: str, as_json: bool) -> None:
     say(f"{summary.path}: {summary.images:,} images, {format_bytes(summary.bytes)}, format {summary.format}")
     say_list([f"{source.name + '/' if source.name else 'imported'} from {source.folder}" for source in summary.sources])
     others = [("not current", version) for version in summary.other_versions]
+    described: dict[str, list[tuple[str, object]]] = {}
     for title, version in [*summary.groups.items(), *others]:
+        recipe = [*version.models.items(), *recipe_settings(version.recipe)]
+        if like := next((group for group, rows in described.items() if all(row in recipe for row in rows)), None):
+            recipe = [("recipe", f"as for {like}"), *(row for row in recipe if row not in described[like])]
+        elif recipe and title in summary.groups:
+            described[title] = recipe
         say(f"\n{title}: {version.images:,} images, {format_bytes(version.bytes)} in {version.shards:,} shards")
         rows = [
             ("version", version.version),
             ("fields", ", ".join(f"{name} {layout}" for name, layout in version.fields.items())),
             ("records", ", ".join(f"{count:,} ({how})" for how, count in version.records_by_precision.items())),
-            *version.models.items(),
-            *recipe_settings(version.recipe),
+            *recipe,
         ]
         width = max(len(setting) for setting, _ in rows)
         for setting, value in rows:

@@ -22,6 +22,9 @@ set_option = click.option("--set", "feature_set", metavar="NAME", help="Use this
 ignore_folders_option = click.option(
     "--ignore-folders", is_flag=True, help="Match a file's image names by file name alone, where the folders differ."
 )
+allow_changed_option = click.option(
+    "--allow-changed", is_flag=True, help="Go on even if photographs have changed since extraction."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 _workers = click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
 _address = click.option(

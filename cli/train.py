@@ -6,13 +6,20 @@ import click
 from featshard.captioner.config import BASELINES, SIZES
 from featshard.captioner.models.registry import MODELS
 from featshard.cli.caption_options import caption_options
-from featshard.cli.options import PATH, cache_options, json_option, placement_options, store_or_url_argument
+from featshard.cli.options import (
+    PATH,
+    allow_changed_option,
+    cache_options,
+    json_option,
+    placement_options,
+    store_or_url_argument,
+)
 
 
 @click.command("train")
 @store_or_url_argument
 @caption_options
-@click.option("--allow-changed", is_flag=True, help="Go on even if photographs have changed since extraction.")
+@allow_changed_option
 @click.option("--model", required=True, type=click.Choice(MODELS))
 @click.option("-o", "--output", "run", required=True, type=PATH, metavar="RUN", help="The run's folder.")
 @click.option("--set", "feature_set", metavar="NAME", help="Train on the groups NAME.regions, NAME.grid and so on.")

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from featshard.cli.caption_options import caption_options
-from featshard.cli.options import device_option, json_option, set_option, store_argument
+from featshard.cli.options import allow_changed_option, device_option, json_option, set_option, store_argument
 
 
 @click.command("train-concepts")
@@ -22,6 +22,7 @@ from featshard.cli.options import device_option, json_option, set_option, store_
     show_default=True,
     help="How many of the most frequent words to detect.",
 )
+@allow_changed_option
 @set_option
 @device_option
 @json_option

@@ -80,7 +80,7 @@ class Existing:
         if detector := self.detector_of(version):
             return next(filter(None, (self.obstacle(x, settings) for x in detector.description.inputs.values())), None)
         if (spec := spec_of(version)) is None:
-            return "by another program"
+            return "by another program, and stored with import or add_features"
         if version.keyed_by_boxes and not settings.given_boxes:
             return "at the boxes given with --boxes"
         for each in spec.with_inputs():
@@ -195,8 +195,14 @@ class _Resolver:
             producer = self(makers()[version.kind].chosen(Lineup(settings, spec_of(version), others)))
         except OtherModelError as error:
             raise _contradiction(version, stored, str(error)) from None
-        if differences := recipe_differences(version.recipe, producer.version(version.kind).recipe):
+        wanted = producer.version(version.kind)
+        if differences := recipe_differences(version.recipe, wanted.recipe):
             name, theirs, ours = differences[0]
+            if None in (theirs, ours) and version.models != wanted.models:  # another kind of recipe altogether
+                name, theirs, ours = (
+                    "models",
+                    *(" and ".join(dict.fromkeys(x.models.values())) for x in (version, wanted)),
+                )
             raise _contradiction(version, stored, f"{name}: {theirs} in the store, {ours} now")
         return producer
 
@@ -211,7 +217,7 @@ def _out_of_reach(version: Version, stored: Existing, how: str | None) -> Confli
 def _contradiction(version: Version, stored: Existing, difference: str) -> ConflictError:
     return ConflictError(
         f"The {version.group} of {stored.owner} were made by another recipe.\n  {difference}\n"
-        "Leave out the model options to use that recipe, or keep both with `extract --set NAME`."
+        "Leave out the model options to use that recipe, or keep both by giving a new name to `extract --set NAME`."
     )
 
 

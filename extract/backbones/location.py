@@ -22,6 +22,8 @@ class Location:
             name = weights = str(folder.absolute())
         if weights and not Path(weights).exists():
             raise WeightsError(f"{OPTION}: {weights} does not exist.")
+        if name.endswith(".py"):
+            raise WeightsError(f"--backbone {name}: name a function in it, as in {Path(name).stem}:build.")
         name = name.removeprefix("hf-hub:")
         if "/" not in name:
             name = f"timm/{name}" if weights or "." in name else _default_repository(name)

@@ -26,7 +26,7 @@ class NamingNetwork:
         self._head = Head(naming.encoder.vision_weights(runtime))
         self._objects, self._attributes, self._people = (torch.tensor(each) for each in embeddings)
         self._attributes = functional.normalize(self._attributes, dim=1)
-        self._attribute_count = len(naming.spec.attributes)
+        self._object_count, self._attribute_count = len(naming.spec.objects), len(naming.spec.attributes)
         # All cells lean towards what an empty token gives, and so would favour a few words everywhere.
         empty = self._head.each_alone(torch.zeros(1, self._objects.shape[1], device=runtime.device)).cpu()
         self._common = functional.normalize(empty, dim=1)
@@ -77,8 +77,9 @@ class NamingNetwork:
         return {"regions": arrays, "concepts": self._concepts(chances, encoded["global"]["features"])}
 
     def _object_chances(self, vectors: Tensor) -> Tensor:
-        cosines = functional.pad(vectors @ self._objects.T, (0, 1), value=self._rules.no_object)
-        return (cosines * self._rules.object_sharpness).softmax(dim=1)[:, :-1]
+        rules, (listed, rivals) = self._rules, (vectors @ self._objects.T).tensor_split([self._object_count], dim=1)
+        none = functional.pad(rivals - rules.rival_margin, (0, 1), value=rules.no_object).amax(dim=1, keepdim=True)
+        return (torch.cat([listed, none], dim=1) * rules.object_sharpness).softmax(dim=1)[:, :-1]
 
     def _attribute_chances(self, vectors: Tensor, labels: Tensor) -> Tensor:
         evidence = vectors - vectors @ self._common.T * self._common - self._rules.association * self._objects[labels]

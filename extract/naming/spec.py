@@ -28,6 +28,7 @@ class Rules(msgspec.Struct, frozen=True):
     object_prompt: str = "a photo of a {}."
     object_sharpness: float = 112.0  # of the softmax over cosines
     no_object: float = 0.055  # the cosine of "none of these", without which a short list would always be sure
+    rival_margin: float = 0.01  # it rises to this far below the best of the rival objects
     attribute_prompts: tuple[str, ...] = ("a photo of a {} object.", "a {} surface")
     attribute_sharpness: float = 150.0
     rival_attributes: str = "black white grey red orange yellow green blue brown"  # they do the same for attributes
@@ -48,6 +49,7 @@ class NamingSpec(Spec, frozen=True, kw_only=True, tag="naming"):
     kinds: ClassVar[tuple[str, ...]] = ("regions", "concepts")
     objects: tuple[str, ...]
     attributes: tuple[str, ...]
+    rival_objects: tuple[str, ...] = ()  # never labels: they keep grass from being a list's only sportsman
     rules: Rules = Rules()
 
     @classmethod
@@ -69,15 +71,21 @@ class NamingSpec(Spec, frozen=True, kw_only=True, tag="naming"):
             for kind in ("objects", "attributes")
         )
         inputs = (backbone, encoder) if settings.given_boxes else (backbone, encoder, detector)
-        return cls(inputs=inputs, objects=objects, attributes=attributes, rules=stored.rules if stored else Rules())
+        if stored:
+            return replace(stored, inputs=inputs, objects=objects, attributes=attributes)
+        listed = set(map(str.casefold, objects))
+        rivals = tuple(word for word in read_words(DEFAULT_LISTS / "objects.txt", "objects") if word not in listed)
+        return cls(inputs=inputs, objects=objects, attributes=attributes, rival_objects=rivals)
 
     def producer(self, resolve: Resolve) -> Producer:
         return Naming(self, resolve)
 
 
 class Embeddings(NamedTuple):
+    """Objects and attributes are the spec's, and then their rivals."""
+
     objects: NDArray[np.float32]
-    attributes: NDArray[np.float32]  # the spec's, and then their rivals
+    attributes: NDArray[np.float32]
     people: NDArray[np.float32]
 
 
@@ -103,6 +111,7 @@ class Naming(Producer):
             "tokenizer_sha256": self._embed.tokenizer.sha256,
             "objects": _digest(spec.objects),
             "attributes": _digest(spec.attributes),
+            "rival_objects": _digest(spec.rival_objects),
             "rules": msgspec.to_builtins(spec.rules),
         }
         models = (detected.models if detected else {}) | grid.models | {"labels": self.encoder.origin}
@@ -122,7 +131,10 @@ class Naming(Producer):
             spec, rules = self.spec, self.spec.rules
             attributes = [word.lower() for word in spec.attributes]
             attributes += [word for word in rules.rival_attributes.split() if word not in attributes]
-            lists = [(rules.object_prompt, spec.objects), (rules.object_prompt, rules.person_probes)]
+            lists = [
+                (rules.object_prompt, spec.objects + spec.rival_objects),
+                (rules.object_prompt, rules.person_probes),
+            ]
             lists += [(prompt, tuple(attributes)) for prompt in rules.attribute_prompts]
             vectors = self._embed([prompt.replace("{}", word) for prompt, words in lists for word in words])
             objects, people, *by_prompt = np.split(vectors, np.cumsum([len(words) for _, words in lists])[:-1])

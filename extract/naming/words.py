@@ -16,6 +16,7 @@ DEFAULT_LISTS = Path(__file__).parent
 PERSON_WORDS = (
     "person people crowd man men woman women lady guy boy girl child children kid baby player face hand arm hair skin"
 )
+_JOINERS = dict.fromkeys([0x200C, 0x200D])  # Persian and Indic words need them
 Words = str | PathLike[str] | Iterable[str]  # a file with one on each line, or the words themselves
 
 
@@ -33,7 +34,7 @@ def read_words(source: Words, option: str) -> tuple[str, ...]:
     words: dict[str, str] = {}
     for number, line in enumerate(lines, 1):
         word = unicodedata.normalize("NFC", " ".join(line.split()))
-        if len(word) > LONGEST_WORD or word.casefold() == UNLABELLED or not word.isprintable():
+        if len(word) > LONGEST_WORD or word.casefold() == UNLABELLED or not word.translate(_JOINERS).isprintable():
             raise FeatshardError(
                 f"{origin}: entry {number}, {word[:LONGEST_WORD]!r}, cannot be a label. "
                 f"A label is up to {LONGEST_WORD} printable characters, and not {UNLABELLED!r}."
@@ -46,7 +47,7 @@ def read_words(source: Words, option: str) -> tuple[str, ...]:
 
 
 def _lines(path: Path) -> list[str]:
-    """A spreadsheet may have saved them, with quotes and empty cells."""
+    """A spreadsheet may have saved them, with quotes, empty cells and a `sep=` line. A `#` begins a comment."""
     try:
         if path.stat().st_size > 4 * MOST_WORDS * LONGEST_WORD:
             raise FeatshardError(f"{path} is too large for a list of up to {MOST_WORDS:,} words.")
@@ -55,8 +56,10 @@ def _lines(path: Path) -> list[str]:
         raise FeatshardError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise FeatshardError(f"{path}: {error.strerror}.") from None
-    words = [line.strip().strip(",;\t") for line in lines]
+    words = [line.strip().strip(",;\t") if not line.startswith(("#", "sep=")) else "" for line in lines]
     for number, word in enumerate(words, 1):
+        if word.count('"') % 2:
+            raise FeatshardError(f"{path}: line {number}, {word[:LONGEST_WORD]!r}, has a quote that it does not close.")
         if not word.startswith('"') and any(separator in word for separator in ",;\t"):
             raise FeatshardError(
                 f"{path}: line {number}, {word[:LONGEST_WORD]!r}, could be several entries. "

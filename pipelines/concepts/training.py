@@ -22,6 +22,7 @@ from featshard.extract.concepts.recipe import ADJECTIVE, ConceptRecipe, Descript
 from featshard.pipelines.concepts.writing import write_concepts
 from featshard.pipelines.paths import PathLike
 from featshard.pipelines.reporting import Reporter
+from featshard.pipelines.viewing.photo_files import refuse_changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import group_name
@@ -55,6 +56,7 @@ def train_concepts(
     caption_column: str | None = None,
     ignore_folders: bool = False,
     allow_unmatched: bool = False,
+    allow_changed: bool = False,
     device: Device = "auto",
     reporter: Reporter | None = None,
 ) -> ConceptReport:
@@ -78,6 +80,8 @@ def train_concepts(
             ignore_folders=ignore_folders,
             allow_unmatched=allow_unmatched,
         )
+        if not allow_changed:
+            refuse_changed_photographs(features, (image.id for image in dataset.images))
         for note in dataset.notes():
             reporter.message(note)
         train, val = dataset.split("train"), dataset.split("val")

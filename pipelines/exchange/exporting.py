@@ -69,6 +69,8 @@ def export_features(
         names, failures = declared_names(features, ids, captions, format, ignore_folders, **columns)
     list_path = target.path.with_name(f"{target.path.name}.ids.jsonl")
     id_list = None if names else Output(list_path, overwrite=overwrite)
+    has_labels = format == "lxmert" and version.names
+    label_list = has_labels and Output(target.path.with_name(f"{target.path.name}.names.json"), overwrite=overwrite)
     names = names or {image: str(features.position(image)) for image in ids}
     left_out = len(features) - len(names)
     for changed in () if allow_changed else changed_photographs(features, list(names)):
@@ -82,6 +84,8 @@ def export_features(
 
     with target.draft() as draft:
         writer_of(format)(draft, images())
+        if label_list:  # the file has only their ids, which its readers would take for Visual Genome's
+            label_list.write(msgspec.json.encode(version.names))
         if id_list:  # first, so that the output is never without it
             lines = ({"id": int(name), "image": image} for image, name in names.items())
             id_list.write(msgspec.json.Encoder().encode_lines(lines))

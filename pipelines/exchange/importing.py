@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from featshard.pipelines.exchange.imported_layout import conformed, imported_versions
+from featshard.pipelines.exchange.mixing import refuse_another_network
 from featshard.pipelines.extraction.scanning import check_sources, printable
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter
@@ -20,6 +21,7 @@ from featshard.store.formats.rows import UNKNOWN_SIZE, Features, PassOver, Row, 
 from featshard.store.layout import records
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
+from featshard.store.layout.records import Arrays
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import Version
 from featshard.store.names import as_path, file_name
@@ -48,7 +50,7 @@ def import_features(
     store: PathLike,
     *,
     format: ImportFormat | None = None,
-    detector: str = "unknown",
+    detector: str | None = None,
     labels: PathLike | None = None,
     captions: PathLike | None = None,
     image_column: str | None = None,
@@ -64,9 +66,9 @@ def import_features(
     check_sources(paths, name)
     pass_over = partial(_note, report.passed_over, reporter)
     samples, rows = _sampled(paths[0], format, pass_over)
-    versions = imported_versions(samples, detector, None if labels is None else user_path(labels))
+    versions = imported_versions(samples, detector or "unknown", None if labels is None else user_path(labels))
     if snapshot_if_any(store) is None:  # one that exists may know more labels
-        _check_fit(paths[0], samples, versions)
+        _fitting(paths[0], samples, versions)
     declared = {} if captions is None else _declared_names(captions, image_column, caption_column)
     with open_writer(store, create=True) as writer:
         versions = {group: _declared(writer, version, labels) for group, version in versions.items()}
@@ -78,7 +80,9 @@ def import_features(
         for path, source in sources.items():
             if path != paths[0]:
                 samples, rows = _sampled(path, format, pass_over)
-            _check_fit(path, samples, versions)
+            fitting = _fitting(path, samples, versions)
+            if detector is None:
+                refuse_another_network(path, fitting, FeatureStore(writer.snapshot()))
             for row in rows:
                 job.take(row, job.id_for(declared.get(row.name, row.name), source, row.name in declared), source)
                 reporter.count("Importing", report.imported + report.cached + report.failed)
@@ -95,15 +99,17 @@ def _note(notes: list[str], reporter: Reporter, what: str) -> None:
         reporter.message(f"Passing over {what}.")
 
 
-def _check_fit(path: Path, samples: Sequence[Features], versions: Mapping[str, Version]) -> None:
-    """A wrong file is refused whole, so that the store does not list its every row as failed."""
+def _fitting(path: Path, samples: Sequence[Features], versions: Mapping[str, Version]) -> list[dict[str, Arrays]]:
+    """A file without any is refused whole, so that the store does not list its every row as failed."""
+    fitting = []
     for sample in samples:
         try:
-            conformed(sample, versions)
-            return
+            fitting.append(conformed(sample, versions))
         except RowError as error:
             problem = error
-    raise FeatshardError(f"None of the first rows of {path} can be stored. Of one of them: {problem}.")
+    if not fitting:
+        raise FeatshardError(f"None of the first rows of {path} can be stored. Of one of them: {problem}.")
+    return fitting
 
 
 def _declared(writer: StoreWriter, version: Version, labels: PathLike | None) -> Version:

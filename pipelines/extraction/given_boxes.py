@@ -89,6 +89,8 @@ def boxes_digest(boxes: Boxes) -> int:
 
 def _from_coco(content: dict[str, Any]) -> dict[str, list[list[float]]]:
     names = {image["id"]: image["file_name"] for image in content["images"]}
+    if not all(isinstance(name, str) for name in names.values()):
+        raise ValueError("an image has no file_name")
     boxes: dict[str, list[list[float]]] = {name: [] for name in names.values()}
     for annotation in content["annotations"]:
         x, y, width, height = map(float, annotation["bbox"])

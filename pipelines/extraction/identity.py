@@ -86,11 +86,12 @@ def _stored_as(file: FoundFile, known: list[ImageEntry], sources_at: dict[str, l
     known.sort(key=lambda each: each.source.name != file.source.name)
     if unchanged := next((each for each in known if each.stamp == file.stamp), None):
         return unchanged
-    editable = [
-        each
-        for each in known
-        if each.source.name == file.source.name or not (file.has_chosen_name or len(sources_at[each.source.folder]) > 1)
-    ]
+
+    def may_be_a_card(source: Source) -> bool:
+        was_named = source.name != os.path.basename(source.folder) or len(sources_at[source.folder]) > 1
+        return file.has_chosen_name or was_named
+
+    editable = [each for each in known if each.source.name == file.source.name or not may_be_a_card(each.source)]
     content = content_or_none(file.path) if len(editable) < len(known) else None
     return next((each for each in known if each.content == content), editable[0] if editable else None)
 

@@ -98,9 +98,11 @@ def extract(
     stored = snapshot_if_any(store)
     existing = Existing.in_store(stored) if stored else Existing()
     recipe = make_recipe(settings, existing)
+    if stored and (added := [group for group in recipe.versions if group not in stored.manifest.current]):
+        reporter.message(f"Adding new groups to the store: {', '.join(added)}.")
     for version in existing.versions if features is None and feature_set is None else ():
         if version.group not in recipe.versions:
-            reporter.message(f"New images get no {version.group}: they were made {existing.obstacle(version)}.")
+            reporter.message(f"New images get no {version.group}. That group was made {existing.obstacle(version)}.")
     with nullcontext() if stored else removed_if_left_empty(store):
         report = extract_by_recipe(
             recipe, paths, files, store, resources, reporter, given_boxes, replace=replace, recompute=recompute

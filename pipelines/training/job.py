@@ -22,6 +22,7 @@ from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.run_features import require_images
 from featshard.pipelines.training import run_setup
 from featshard.pipelines.training.worker import TrainingJob
+from featshard.pipelines.viewing.photo_files import refuse_changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import check_choice
 
@@ -85,7 +86,7 @@ def train(
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
     with run_setup.claimed(folder) as existing:
         if not (existing or allow_changed):
-            run_setup.refuse_changed_photographs(features, dataset)
+            refuse_changed_photographs(features, (image.id for image in dataset.images))
         if isinstance(model, str):
             model = family.sized(model, size, has_grid=run_setup.grid_adds_to_regions(features, feature_set, existing))
         model = msgspec.convert(model, family, from_attributes=True)

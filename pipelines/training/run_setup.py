@@ -16,7 +16,6 @@ from featshard.captioner.features import check_fields, features_field
 from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import read_position
 from featshard.extract.concepts.recipe import NOUN, PARTS_OF_SPEECH, ConceptRecipe
-from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.layout.versions import Version, describe_differences, group_name
@@ -88,14 +87,6 @@ def refuse_leaks(store: FeatureStore, dataset: Dataset, concepts: ConceptRecipe)
         raise FeatshardError(
             f"The concept detector of {store.location} learned from the captions of {len(leaked):,} of these "
             f"validation and test images ({examples(leaked)}). Run `featshard train-concepts` with the same splits."
-        )
-
-
-def refuse_changed_photographs(store: FeatureStore, dataset: Dataset) -> None:
-    if changed := [each.id for each in changed_photographs(store, (image.id for image in dataset.images))]:
-        raise FeatshardError(
-            f"Photographs that have changed since extraction: {len(changed):,} ({examples(changed)}). Run "
-            "`featshard extract` on their folder, or pass --allow-changed if the captions still fit the earlier ones."
         )
 
 

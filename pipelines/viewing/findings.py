@@ -35,8 +35,10 @@ def describe(store: FeatureStore, image: str, feature_set: str | None = None) ->
     """By default from the store's first set of features."""
     sets = list(dict.fromkeys(store.version(group).feature_set for group in store.groups()))
     if feature_set is not None:
-        check_choice("set", feature_set, list(filter(None, sets)))
+        check_choice("--set", feature_set, list(filter(None, sets)))
     groups = [group_name(feature_set or next(iter(sets), None), kind) for kind in ("regions", "concepts")]
+    if feature_set is not None and not set(groups) & set(store.groups()):
+        raise NotFoundError(f"The set {feature_set} has neither regions nor concepts, so there is nothing to draw.")
     regions, concepts = (_if_stored(store, image, group) for group in groups)
     names = [store.version(group).names if group in store.groups() else {} for group in groups]
     named = _regions(regions, concepts, *names) if "boxes" in regions else []
@@ -61,11 +63,16 @@ def _regions(regions: Arrays, concepts: Arrays, names: Names, concept_names: Nam
         label = _finding(regions, names, "label", index)
         if label and (is_detection[index] or label not in seen):
             attribute = _finding(regions, names, "attribute", index) or _from_captions(corners, concepts, concept_names)
-            adds_something = attribute and attribute not in label.split() and not is_person(label)
+            adds_something = attribute and not _repeats(attribute, label) and not is_person(label)
             name = f"{attribute} {label}" if adds_something else label
             seen.add(label)
         described.append(Region(tuple(corners.tolist()), name, float(scores[index])))
     return sorted(described, key=lambda region: region.name is None)
+
+
+def _repeats(attribute: str, label: str) -> bool:
+    """As in "orange orange" and "snowy snow"."""
+    return any(attribute in (word, f"{word}y", f"{word}en") for word in label.split())
 
 
 def _finding(arrays: Arrays, names: Names, what: str, index: int) -> str | None:

@@ -12,6 +12,7 @@ from featshard.store import FeatshardError, FeatureStore, ImageInfo
 from featshard.store.backends.opening import is_url
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.snapshot import Failure
+from featshard.store.wording import examples
 
 
 @contextmanager
@@ -64,3 +65,12 @@ def _has_changed(store: FeatureStore, entry: ImageEntry, path: Path) -> bool:
     inside = entry.id.removeprefix(entry.source.name)
     others = (catalog.position(each.name + inside) for each in sources if each.folder == entry.source.folder)
     return all(position is None or catalog.entry(position).content != content for position in others)
+
+
+def refuse_changed_photographs(store: FeatureStore, images: Iterable[str]) -> None:
+    """Before training, since their captions may describe the new pictures."""
+    if changed := [each.id for each in changed_photographs(store, images)]:
+        raise FeatshardError(
+            f"Photographs that have changed since extraction: {len(changed):,} ({examples(changed)}). Run "
+            "`featshard extract` on their folder, or pass --allow-changed if the captions still fit the earlier ones."
+        )

@@ -63,6 +63,14 @@ def test_tiles_are_named_after_the_background(tmp_path):
     assert "grass" in {label for label, *_ in named_regions(FeatureStore.open(tmp_path / "store"), "lawn")}
 
 
+def test_a_short_list_does_not_label_the_background(tmp_path):
+    photo, grass = shared("data/coco/val2017/000000010764.jpg"), [[0, 85, 128, 170]]
+    options = {"objects": ["car", "baseball player"], "boxes": {photo.name: [*grass, [190, 50, 470, 350]]}}
+    extract(photo, tmp_path, features=["regions"], **options)
+    lawn, catcher = named_regions(FeatureStore.open(tmp_path), photo.name)
+    assert lawn[1] < LEAST_SCORE < catcher[1]
+
+
 def test_the_users_words_at_given_boxes(photos, tmp_path):
     (tmp_path / "objects.txt").write_bytes("\ufeffGiraffe\r\n\r\nEspresso\r\nastronaut\r\ngiraffe\r\n".encode())
     boxes = {"coffee": [[170, 20, 410, 300], [10, 10, 12, 12]], "chelsea": [[0, 0, 451, 300]]}
@@ -116,7 +124,9 @@ def test_three_quarters_of_cocos_boxes_are_named_rightly(tmp_path):
     assert named / objects >= 0.75
 
 
-@pytest.mark.parametrize("content", ["dog\nice cream", "dog\r\r ice  cream \r", 'dog;;\n"ice cream",\n,,\nDOG'])
+@pytest.mark.parametrize(
+    "content", ["sep=;\n# pets, food\ndog\nice cream", "dog\r\r ice  cream \r", 'dog;;\n"ice cream",\n,,\nDOG']
+)
 def test_word_lists_as_people_save_them(tmp_path, content):
     (tmp_path / "words.txt").write_text(content, newline="")
     assert read_words(tmp_path / "words.txt", "objects") == ("dog", "ice cream")
@@ -124,7 +134,13 @@ def test_word_lists_as_people_save_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\n", "from 1 to"), (b"dog, cat", "several entries"), (b"caf\xe9", "not UTF-8"), (b"a" * 200, "entry 1")],
+    [
+        (b"\n", "from 1 to"),
+        (b"dog, cat", "several entries"),
+        (b"caf\xe9", "not UTF-8"),
+        (b"a" * 200, "entry 1"),
+        (b'"ice\ncream"', "quote"),
+    ],
 )
 def test_bad_word_lists(tmp_path, content, message):
     (tmp_path / "words.txt").write_bytes(content)

@@ -43,6 +43,7 @@ def test_a_second_set_with_regions_that_have_no_attribute(tmp_path, out):
     export_features(root, out / "rows.tsv", format="lxmert", feature_set="dino")
     cells = (out / "rows.tsv").read_text().split("\t")
     assert np.frombuffer(base64.b64decode(cells[5]), "<i8").tolist() == [-1, 0]
+    assert json.loads((out / "rows.tsv.names.json").read_text())["attributes"][0] == "red"
     export_features(root, out / "grid", format="npz", group="grid", feature_set="dino")
     np.testing.assert_equal(np.load(out / "grid/cocotalk_att/scene2.npz")["feat"], arrays["grid"]["features"])
     np.testing.assert_equal(np.load(out / "grid/cocotalk_fc/scene2.npy"), arrays["global"]["features"])
@@ -72,7 +73,7 @@ def test_the_list_of_ids_follows_the_rule_and_does_not_outlive_its_export(tmp_pa
     assert os.listdir(out) == ["a.tsv.ids.jsonl"]
     export_features(root, out / "a.tsv", format="bottom-up", overwrite=True)
     export_features(root, out / "a.tsv", format="lxmert")
-    assert os.listdir(out) == ["a.tsv"]
+    assert sorted(os.listdir(out)) == ["a.tsv", "a.tsv.names.json"]
 
 
 def test_a_changed_photograph_is_listed_and_left_out(tmp_path, out):

@@ -194,3 +194,18 @@ def test_the_reported_cases(tmp_path, source, format, images, width, size, note)
 def test_a_size_that_is_no_number_is_named(tmp_path):
     _, report = imported(table(tmp_path / "in.tsv", row(1), [2, "640 px", *row()[2:]]))
     assert report.failures[0].reason == "line 2: its width is '640 px', which is no count of pixels"
+
+
+def test_features_of_another_network_are_not_mixed_in(tmp_path):
+    """Published rows stand for one network, and the same with their channels shuffled for another."""
+    lines = shared("data/formats/bottom_up_trainval_resnet101_faster_rcnn_genome_36_10rows.tsv").read_text()
+    rows, order = [line.split("\t") for line in lines.splitlines()], np.random.default_rng(0).permutation(2048)
+    imported(table(tmp_path / "train.tsv", *rows[:5]))
+    features = [np.frombuffer(base64.b64decode(cells[5]), "<f4").reshape(-1, 2048) for cells in rows[5:]]
+    other = [
+        [f"9{cells[0]}", *cells[1:5], encoded(each[:, order])] for cells, each in zip(rows[5:], features, strict=True)
+    ]
+    with pytest.raises(FeatshardError, match=r"other\.tsv seem to come from another network"):
+        imported(table(tmp_path / "other.tsv", *other))
+    assert len(imported(table(tmp_path / "val.tsv", *rows[5:]))[0]) == 10
+    assert len(imported(tmp_path / "other.tsv", detector="unknown")[0]) == 15

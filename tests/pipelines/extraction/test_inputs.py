@@ -56,6 +56,12 @@ def test_a_folder_that_is_refilled_from_another_card(tmp_path, store):
     assert [image for image, vector in both.items() if vectors(store)[image] != vector] == ["card2/1.png"]
 
 
+def test_a_second_card_whose_name_is_forgotten_replaces_nothing(tmp_path, store):
+    extract(write_image(tmp_path / "DCIM" / "0.png", 0).parent, store, name="card1", **QUICK)
+    assert extract(write_image(tmp_path / "DCIM" / "0.png", 1).parent, store).replaced == 0
+    assert sorted(vectors(store)) == ["DCIM/0.png", "card1/0.png"]
+
+
 def test_recomputing_replaces_the_features_of_the_given_images_only(tmp_path, store):
     folder = write_images(tmp_path / "photos", 2)
     stale = {"global": {"features": np.ones(512, np.float16)}}

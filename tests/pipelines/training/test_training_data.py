@@ -69,6 +69,8 @@ def test_a_new_run_refuses_photographs_that_have_changed(tmp_path):
     (folder / "b.jpg").write_text("another")
     with pytest.raises(FeatshardError, match=r"'photos/b\.jpg'.*--allow-changed"):
         job()
+    with pytest.raises(FeatshardError, match="--allow-changed"):
+        train_concepts(tmp_path / "store", captions)
     history = job(allow_changed=True).history
     (tmp_path / "run/.featshard-0.draft").mkdir()  # as a killed `caption -o run/test.jsonl` leaves it
     assert job().history == history

@@ -1,0 +1,45 @@
+"""Notices an import from another network than the store's, when nobody has named either.
+
+Each network has channels that are large in nearly every picture, so two samples of its features have much the same
+channel means. Those of two networks are unrelated.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.store import FeatureStore
+from featshard.store.errors import ConflictError
+from featshard.store.layout.records import Arrays
+from featshard.store.similarity import cosines
+
+FEWEST_IMAGES, FEWEST_CHANNELS = 4, 256  # with fewer, chance can make any correlation
+ALIKE, UNRELATED = 0.15, 0.05  # two samples of five published bottom-up rows correlate at 0.6
+
+
+def refuse_another_network(path: Path, rows: Sequence[Mapping[str, Arrays]], store: FeatureStore) -> None:
+    """`rows` are the first of the file at `path`, by group."""
+    for group in set(store.groups()).intersection(*rows):
+        stored = store.get_many(list(islice(store.ids(group), len(rows))), group)
+        ours, theirs = _channel_means(stored), _channel_means([row[group] for row in rows])
+        if min(len(ours), len(theirs)) < FEWEST_IMAGES or ours.shape[1] < FEWEST_CHANNELS:
+            continue
+        within = min(_correlation(each[::2], each[1::2]) for each in (ours, theirs))
+        if within > ALIKE and _correlation(ours, theirs) < UNRELATED:
+            raise ConflictError(
+                f"The {group} in {path} seem to come from another network than those in {store.location}. "
+                "Import them into a new store. If the network is the same, pass --detector unknown."
+            )
+
+
+def _channel_means(images: Sequence[Arrays]) -> NDArray[Any]:
+    arrays = (image["features"] for image in images if image["features"].size)
+    return np.array([each.reshape(-1, each.shape[-1]).mean(axis=0, dtype=np.float32) for each in arrays])
+
+
+def _correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
+    return float(cosines(*(each.mean(axis=0) - each.mean() for each in (first, second)))[0])
