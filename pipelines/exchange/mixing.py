@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from featshard.store import FeatureStore
 from featshard.store.errors import ConflictError
 from featshard.store.layout.records import Arrays
-from featshard.store.similarity import cosines
 
 FEWEST_IMAGES, FEWEST_CHANNELS = 4, 256  # with fewer, chance can make any correlation
-ALIKE, UNRELATED = 0.15, 0.05  # two samples of five published bottom-up rows correlate at 0.6
+ALIKE, UNRELATED = 0.15, 0.06  # two samples of five published bottom-up rows correlate at 0.56
 
 
 def refuse_another_network(path: Path, rows: Sequence[Mapping[str, Arrays]], store: FeatureStore) -> None:
@@ -42,4 +41,5 @@ def _channel_means(images: Sequence[Arrays]) -> NDArray[Any]:
 
 
 def _correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
-    return float(cosines(*(each.mean(axis=0) - each.mean() for each in (first, second)))[0])
+    """Of ranks, since a few channels are far larger than the rest."""
+    return float(np.corrcoef([each.mean(axis=0).argsort().argsort() for each in (first, second)])[0, 1])

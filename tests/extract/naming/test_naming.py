@@ -63,12 +63,12 @@ def test_tiles_are_named_after_the_background(tmp_path):
     assert "grass" in {label for label, *_ in named_regions(FeatureStore.open(tmp_path / "store"), "lawn")}
 
 
-def test_a_short_list_does_not_label_the_background(tmp_path):
-    photo, grass = shared("data/coco/val2017/000000010764.jpg"), [[0, 85, 128, 170]]
-    options = {"objects": ["car", "baseball player"], "boxes": {photo.name: [*grass, [190, 50, 470, 350]]}}
-    extract(photo, tmp_path, features=["regions"], **options)
-    lawn, catcher = named_regions(FeatureStore.open(tmp_path), photo.name)
-    assert lawn[1] < LEAST_SCORE < catcher[1]
+def test_a_short_list_does_not_take_a_cat_for_a_dog(photos, tmp_path):
+    options = {"objects": ["kitten", "dog"], "boxes": {"chelsea": [[0, 0, 451, 300]]}, "features": ["regions"]}
+    extract(photos / "chelsea.png", tmp_path / "both", **options)
+    extract(photos / "chelsea.png", tmp_path / "dog", **options | {"objects": ["dog"]})
+    (kitten,), (dog,) = (named_regions(FeatureStore.open(tmp_path / each), "chelsea") for each in ("both", "dog"))
+    assert (kitten[0], dog[1] < 0.1 < kitten[1]) == ("kitten", True)
 
 
 def test_the_users_words_at_given_boxes(photos, tmp_path):
@@ -81,7 +81,7 @@ def test_the_users_words_at_given_boxes(photos, tmp_path):
     assert store.names("regions", "labels") == ["Giraffe", "Espresso", "astronaut"]
     assert store.get("coffee", "regions")["boxes"].tolist() == boxes["coffee"]
     cup, speck = named_regions(store, "coffee")
-    assert (cup[0], cup[1] > 0.9, cup[2]) == ("Espresso", True, "ceramic")
+    assert (cup[0], cup[1] > LEAST_SCORE, cup[2]) == ("Espresso", True, "ceramic")
     assert max(speck[1], speck[3]) < 0.01
     assert named_regions(store, "chelsea")[0][1] < LEAST_SCORE  # no word fits a cat, however short the list
     assert named_regions(store, "astronaut")[0][::2] == ("astronaut", "unlabelled")

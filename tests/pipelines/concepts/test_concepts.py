@@ -11,6 +11,7 @@ from featshard.extract.concepts.noisy_or import cross_entropy, evidence
 from featshard.extract.concepts.quality import average_precision
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines import borrow_concepts, extract, show, train_concepts
+from featshard.pipelines.viewing import findings
 from featshard.pipelines.viewing import show as pictures
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
@@ -103,7 +104,10 @@ def test_extract_applies_the_detector_to_new_images(tmp_path):
     borrow_concepts(tmp_path / "second", store)
     made, borrowed = (FeatureStore.open(each).get("9", "concepts") for each in (store, tmp_path / "second"))
     assert all(np.allclose(made[field], borrowed[field], atol=1e-5) for field in borrowed)
-    with mock.patch.object(pictures, "draw_boxes", wraps=pictures.draw_boxes) as drawing:
+    with (
+        mock.patch.object(findings, "LEAST_SCORE", 0),  # four pictures of noise teach nothing sure
+        mock.patch.object(pictures, "draw_boxes", wraps=pictures.draw_boxes) as drawing,
+    ):
         show(store, "9", tmp_path / "9.png")
     _, boxes, footer = drawing.call_args.args
     assert all(box.text.startswith("red* ") for box in boxes if box.text)

@@ -14,6 +14,7 @@ from featshard.extract.settings import MovedWeights
 from featshard.pipelines import caption, extract, repair, show, train
 from featshard.pipelines.extraction.given_boxes import GivenBoxes
 from featshard.pipelines.extraction.uploads import Upload, open_uploads
+from featshard.pipelines.viewing import findings
 from featshard.pipelines.viewing import show as pictures
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
@@ -37,7 +38,10 @@ def test_all_groups_in_process_and_on_ray(seeded_frcnn, seeded_resnet152, photos
     )
     assert min(measure.worst for each in report.values() for measure in each.measures.values()) > 0.97
     regions = store.get("coffee", "regions")
-    with mock.patch.object(pictures, "draw_boxes", wraps=pictures.draw_boxes) as drawing:
+    with (
+        mock.patch.object(findings, "LEAST_SCORE", 0),  # seeded weights are sure of nothing
+        mock.patch.object(pictures, "draw_boxes", wraps=pictures.draw_boxes) as drawing,
+    ):
         show(tmp_path / "ray", "coffee", tmp_path / "coffee.png")
     attribute, label = (store.names("regions", field)[regions[field][0]] for field in ("attributes", "labels"))
     assert drawing.call_args.args[1][0].text.startswith(f"{attribute} {label} ")
