@@ -12,9 +12,10 @@ import torch
 from PIL import Image
 from torchvision.ops import box_convert, roi_align
 from torchvision.transforms import functional
-from transformers import DetrForObjectDetection
+from transformers import AutoImageProcessor, DetrForObjectDetection, SiglipVisionModel
 
 from benchmarks.timing import machine, timed_in_new_process
+from featshard.extract.settings import SIGLIP
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
 from featshard.store.upkeep.diff import compare_regions
@@ -45,6 +46,17 @@ def plain_loop(paths: list[Path], out: Path, batch_size: int, with_detector: boo
                 np.savez(out / f"{path.stem}.npz", features=features, boxes=corners, labels=labels[top])
 
 
+@torch.inference_mode()
+def plain_siglip(paths: list[Path], out: Path, batch_size: int) -> None:
+    processor, model = AutoImageProcessor.from_pretrained(SIGLIP), SiglipVisionModel.from_pretrained(SIGLIP)
+    for start in range(0, len(paths), batch_size):
+        batch = paths[start : start + batch_size]
+        output = model(**processor([Image.open(path).convert("RGB") for path in batch], return_tensors="pt"))
+        for path, tokens, whole in zip(batch, output.last_hidden_state, output.pooler_output, strict=True):
+            np.save(out / f"{path.stem}.grid.npy", tokens.view(14, 14, -1).numpy())
+            np.save(out / f"{path.stem}.global.npy", whole.numpy())
+
+
 def report_cosines(store: FeatureStore, out: Path) -> None:
     for group, statistic, least in (("global", np.min, 0.995), ("grid", np.mean, 0.99)):
         values = [
@@ -71,20 +83,21 @@ def report_boxes(store: FeatureStore, exact: FeatureStore) -> None:
 
 @click.command(help=__doc__)
 @click.argument("folder", type=Path)
-@click.option("--work", type=click.Choice(["resnet", "compact"]), default="resnet", show_default=True)
+@click.option("--work", type=click.Choice(["resnet", "siglip", "compact"]), default="resnet", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def main(folder: Path, work: str, rounds: int) -> None:
     paths = sorted(folder.glob("*.jpg"))
     features = ["grid", "global"] + (["regions", "concepts"] if work == "compact" else [])
-    options = {"preset": "compact", "workers": 0, "device": "cpu"}
+    options = {"preset": "siglip" if work == "siglip" else "compact", "workers": 0, "device": "cpu"}
+    plain = plain_siglip if work == "siglip" else partial(plain_loop, with_detector=work == "compact")
     print(f"{machine()}; {len(paths)} images; {', '.join(features)}")
     with tempfile.TemporaryDirectory() as temporary:
         out = Path(temporary)
-        trials = {size: timed_in_new_process(partial(plain_loop, paths[:16], out, size, False))[0] for size in (1, 8)}
+        trials = {size: timed_in_new_process(partial(plain, paths[:16], out, size))[0] for size in (1, 8)}
         batch_size = min(trials, key=trials.get)
         print(f"  the plain loop runs at its better batch size, {batch_size}")
         for number in range(rounds):
-            peer, _ = timed_in_new_process(partial(plain_loop, paths, out, batch_size, work == "compact"))
+            peer, _ = timed_in_new_process(partial(plain, paths, out, batch_size))
             ours, _ = timed_in_new_process(partial(extract, paths, out / str(number), features=features, **options))
             print(f"  plain loop {peer:.1f} s, featshard {ours:.1f} s: {peer / ours:.2f}×")
         store = FeatureStore.open(out / "0")
