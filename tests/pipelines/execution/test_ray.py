@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from featshard.extract.recipe import Recipe
 from featshard.pipelines import extract
 from featshard.pipelines.execution.ray_session import private_environment
 from featshard.pipelines.extraction.shard_job import ShardJob
@@ -158,7 +159,7 @@ def test_a_node_is_lost_mid_run(tmp_path, trouble, monkeypatch):
 
 
 def test_a_worker_that_cannot_see_the_files_says_so(tmp_path):
-    job = ShardJob(None, "cpu", "auto", tmp_path / "store" / "scratch" / "job", [[str(tmp_path / "a.jpg")]])
+    job = ShardJob(Recipe(), "cpu", "auto", tmp_path / "store" / "scratch" / "job", [[str(tmp_path / "a.jpg")]])
     with pytest.raises(FeatshardError, match=r"cannot read .*a\.jpg or write to the store .*store\."):
         job.worker(1)
 
