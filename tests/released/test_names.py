@@ -69,6 +69,17 @@ def version_ids(**options):
     return [version.id for version in make_recipe(ModelSettings(**options)).versions.values()]
 
 
+def test_the_version_ids_of_siglip():
+    """Other default words or values may change the first and the last. A new rule may not: it would also enter the
+    recipes that existing stores are compared with."""
+    assert version_ids() == [
+        "regions-03c398734d5f",
+        "grid-ce7221c471cd",
+        "global-ce7221c471cd",
+        "concepts-c5e4038c4c79",
+    ]
+
+
 def test_the_version_ids_of_compact():
     assert version_ids(preset="compact") == [
         "regions-cfdbfb0704a8",
