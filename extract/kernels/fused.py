@@ -1,6 +1,7 @@
 """Layers for inference only. Batch norm is folded into the weights; on x86 processors oneDNN then does
 convolution, bias, skip connection and ReLU in one pass over weights packed once."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -94,7 +95,8 @@ class FastLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor, runtime: Runtime) -> None:
         super().__init__()
         weight = weight.detach().to(runtime.device, runtime.dtype)
-        self._weight = onednn.pack_linear(weight, 256) if runtime.has_onednn else weight
+        is_packed = runtime.has_onednn and runtime.dtype != torch.float32  # in float32, the plain product is faster
+        self._weight = onednn.pack_linear(weight, 256) if is_packed else weight
         self._bias = bias.detach().to(runtime.device, runtime.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -106,4 +108,12 @@ class FastLinear(nn.Module):
         if self._weight.is_mkldnn:
             return onednn.linear(x, self._weight, self._bias, gelu=gelu)
         result = functional.linear(x, self._weight, self._bias)
-        return functional.gelu(result, approximate="tanh") if gelu else result
+        return _gelu(result) if gelu else result
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """Its approximation by tanh, which on a processor is several times faster as a sigmoid."""
+    if x.is_cuda or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x.square().mul_(0.044715 * scale).add_(scale).mul_(x).sigmoid_().mul_(x)
