@@ -9,9 +9,9 @@ from featshard.cli.options import (
     ignore_folders_option,
     json_option,
     moved_weights_options,
+    overwrite_option,
     placement_options,
 )
-from featshard.cli.output_options import overwrite_option
 
 
 @click.command("caption")

@@ -7,8 +7,7 @@ import click
 
 from featshard.cli.caption_options import caption_options
 from featshard.cli.figure_table import print_figures
-from featshard.cli.options import PATH, json_option
-from featshard.cli.output_options import overwrite_option
+from featshard.cli.options import PATH, json_option, overwrite_option
 
 if TYPE_CHECKING:
     from featshard.captioner.data.statistics import Statistics

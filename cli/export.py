@@ -9,10 +9,10 @@ from featshard.cli.options import (
     allow_changed_option,
     format_option,
     json_option,
+    overwrite_option,
     set_option,
     store_or_url_argument,
 )
-from featshard.cli.output_options import overwrite_option
 
 
 @click.command("export")

@@ -25,6 +25,11 @@ ignore_folders_option = click.option(
 allow_changed_option = click.option(
     "--allow-changed", is_flag=True, help="Go on even if photographs have changed since extraction."
 )
+overwrite_option = click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace an output file even if featshard did not write it, or it has been edited.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 _workers = click.option("--workers", type=click.IntRange(0), metavar="N", help="Ray workers; 0 stays in this process.")
 _address = click.option(

@@ -3,8 +3,7 @@ from typing import Any
 
 import click
 
-from featshard.cli.options import PATH, set_option, store_argument
-from featshard.cli.output_options import overwrite_option
+from featshard.cli.options import PATH, overwrite_option, set_option, store_argument
 
 
 @click.command("show")

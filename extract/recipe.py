@@ -136,12 +136,15 @@ def _refuse_idle_options(settings: ModelSettings, recipe: Recipe) -> None:
         "--objects": settings.objects,
         "--attributes": settings.attributes,
     }
-    makes_regions = any("regions" in {each.kind for each in step.versions()} for step in recipe.steps(recipe.versions))
-    idle = [option for option, value in of_regions.items() if value and not makes_regions]
+    idle = [option for option, value in of_regions.items() if value and not _makes_regions(recipe)]
     if settings.given_boxes and not any(each.keyed_by_boxes for each in recipe.versions.values()):
         idle.append("--boxes")
     if idle:
         raise FeatshardError(f"{idle[0]} needs regions or concepts among --features.")
+
+
+def _makes_regions(recipe: Recipe) -> bool:
+    return any(each.kind == "regions" for step in recipe.steps(recipe.versions) for each in step.versions())
 
 
 def recipe_of(stored: Existing, moved: MovedWeights) -> Recipe:
@@ -199,12 +202,13 @@ class _Resolver:
         if differences := recipe_differences(version.recipe, wanted.recipe):
             name, theirs, ours = differences[0]
             if None in (theirs, ours) and version.models != wanted.models:  # another kind of recipe altogether
-                name, theirs, ours = (
-                    "models",
-                    *(" and ".join(dict.fromkeys(x.models.values())) for x in (version, wanted)),
-                )
+                name, theirs, ours = "models", _models(version), _models(wanted)
             raise _contradiction(version, stored, f"{name}: {theirs} in the store, {ours} now")
         return producer
+
+
+def _models(version: Version) -> str:
+    return " and ".join(dict.fromkeys(version.models.values()))
 
 
 def _out_of_reach(version: Version, stored: Existing, how: str | None) -> ConflictError:

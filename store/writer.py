@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 
 import msgspec
@@ -43,9 +43,12 @@ def open_writer(
 
 
 def _manifests(storage: Storage, may_be_new: bool) -> list[Manifest]:
-    with suppress(*[NoStoreError] if may_be_new else []):
+    try:
         return list(intact_manifests(storage, {}))
-    return []
+    except NoStoreError:
+        if may_be_new:
+            return []
+        raise
 
 
 class StoreWriter:
