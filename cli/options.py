@@ -7,7 +7,6 @@ from typing import TypeVar
 import click
 
 from featshard.compute.resources import DEVICES, PRECISIONS
-from featshard.store.formats import FORMATS
 
 Command = TypeVar("Command", bound=Callable[..., object])
 PATH = click.Path(path_type=Path, readable=False)  # the jobs say what is wrong with a path
@@ -16,7 +15,6 @@ store_or_url_argument = click.argument("store")  # text: a path would lose one o
 output_store_option = click.option(
     "-o", "--output", "store", required=True, type=PATH, metavar="STORE", help="The store to make or add to."
 )
-format_option = click.option("--format", required=True, type=click.Choice(FORMATS, case_sensitive=False))
 device_option = click.option("--device", type=click.Choice(DEVICES), default="auto", show_default=True)
 set_option = click.option("--set", "feature_set", metavar="NAME", help="Use this named set of the store's features.")
 ignore_folders_option = click.option(

@@ -138,8 +138,12 @@ class FeatureStore:
 
     def batch_bytes(self, images: Iterable[ImageName], group: str) -> int:
         """The most that `batch` would give, without reading it."""
-        rows = self._on_records(images, group, lambda files, version_id, locations: locations["rows"])
-        return len(rows) * self.version(group).largest_record(int(rows.max(initial=0)))
+        images = list(images)
+        return len(images) * self.version(group).largest_record(self.most_rows(images, group))
+
+    def most_rows(self, images: Iterable[ImageName], group: str) -> int:
+        """The most regions or concepts that one of these images has, without reading them."""
+        return self._on_records(images, group, lambda files, version_id, at: int(at["rows"].max(initial=0)))
 
     def image(self, image: ImageName) -> ImageInfo:
         catalog = self._catalog()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from featshard.pipelines.paths import PathLike
 from featshard.store import FeatshardError, FeatureStore
+from featshard.store.formats import TABLE_FORMATS
 from featshard.store.names import NameFinder, file_name, stem, stem_number, without_extension
 from featshard.store.snapshot import Failure
 
@@ -37,12 +38,16 @@ def declared_names(
     ignore_folders: bool,
     **columns: str | None,
 ) -> tuple[dict[str, str], list[Failure]]:
-    """What the loaders that read this caption file ask for: its ids, or for LXMERT its file names' stems."""
+    """What the loaders that read this caption file ask for: its ids, or for LXMERT its file names' stems.
+    A table keeps the store's ids."""
     from featshard.captioner.data import read_caption_file
     from featshard.captioner.data.matching import match_images
 
     file = read_caption_file(captions, **columns)
-    wanted = {stem(image): image for image in file.images} if format == "lxmert" else file.declared_ids()
+    if format in TABLE_FORMATS:
+        wanted = {image: image for image in file.images}
+    else:
+        wanted = {stem(image): image for image in file.images} if format == "lxmert" else file.declared_ids()
     if format == "lxmert" and len(wanted) < len(file.images):
         raise FeatshardError(f"{file.path} has images with the same stem, which lxmert cannot tell apart.")
     matches = match_images(file, dict.fromkeys(ids), store, ignore_folders)
@@ -52,7 +57,9 @@ def declared_names(
         raise FeatshardError(f"{file.path} names no image of {store.location}.{matches.advice}")
     names: dict[str, str] = {}
     for name, image in ((name, stored[each]) for name, each in wanted.items() if each in stored):
-        if not (name.isascii() and name.isdecimal() if format in NEED_NUMBERS else _is_plain(name)):
+        if format in TABLE_FORMATS:
+            name = image
+        elif not (name.isascii() and name.isdecimal() if format in NEED_NUMBERS else _is_plain(name)):
             raise FeatshardError(f"{file.path}: {format} cannot use the id {name!r}.")
         if names.setdefault(image, name) != name:
             raise FeatshardError(f"{file.path} gives {image} more than one id.")

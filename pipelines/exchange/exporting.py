@@ -1,10 +1,11 @@
-"""The export job: a store's regions or grid in another tool's format."""
+"""The export job: one group of a store as a table, or in another tool's format."""
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,9 +17,10 @@ from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
 from featshard.store.errors import check_choice
-from featshard.store.formats import FORMATS, Format, npz
+from featshard.store.formats import EXPORT_FORMATS, TABLE_FORMATS, ExportFormat, npy, npz
 from featshard.store.formats.codecs import writer_of
 from featshard.store.formats.rows import NO_LABEL, UNKNOWN_SIZE, Features
+from featshard.store.formats.tables import Table
 from featshard.store.layout.versions import UNLABELLED, Version, group_name
 from featshard.store.outputs import Output
 from featshard.store.snapshot import Failure
@@ -40,8 +42,8 @@ def export_features(
     store: PathLike | FeatureStore,
     output: PathLike,
     *,
-    format: Format,
-    group: Literal["regions", "grid"] = "regions",
+    format: ExportFormat,
+    group: str = "regions",
     captions: PathLike | None = None,
     feature_set: str | None = None,
     image_column: str | None = None,
@@ -52,25 +54,31 @@ def export_features(
     reporter: Reporter | None = None,
 ) -> ExportReport:
     """Write `output`, whole or not at all. The arguments are the options of `featshard export`."""
-    started, progress = time.monotonic(), (reporter or Reporter()).progress
-    check_choice("format", format, FORMATS)
-    if group != "regions" and (group, format) != ("grid", "npz"):
-        raise FeatshardError("Every format takes regions, and only npz takes the grid.")
-    target = Output(output, overwrite=overwrite, folder_of=npz.folder_names(group) if format == "npz" else ())
-    features = FeatureStore.of(store)
-    version = features.version(group_name(feature_set, group) if feature_set else [*features.groups(group), group][0])
+    started, progress = time.monotonic(), partial((reporter or Reporter()).progress, "Exporting")
+    check_choice("format", format, EXPORT_FORMATS)
+    features, is_table = FeatureStore.of(store), format in TABLE_FORMATS
+    version = _version(features, group, feature_set)
+    if not is_table and version.kind != "regions" and (version.kind, format) != ("grid", "npz"):
+        raise FeatshardError(
+            f"{format} cannot hold {version.group}. Every format takes regions, npz also takes the grid, and "
+            "parquet and npy take any group."
+        )
+    target = Output(output, overwrite=overwrite, folder_of=npz.folder_names(version.kind) if format == "npz" else ())
     ids = list(features.ids(version.id))
     if format in NEED_BOXES:
         _check_boxes(features, version, ids, format)
     if captions is None:
-        names, failures = own_names(features, ids, format), list[Failure]()
+        names = dict(zip(ids, ids, strict=True)) if is_table else own_names(features, ids, format)
+        failures = list[Failure]()
     else:
         columns = {"image_column": image_column, "caption_column": caption_column}
         names, failures = declared_names(features, ids, captions, format, ignore_folders, **columns)
     list_path = target.path.with_name(f"{target.path.name}.ids.jsonl")
-    id_list = None if names else Output(list_path, overwrite=overwrite)
-    has_labels = format == "lxmert" and version.names
+    id_list = Output(list_path, overwrite=overwrite) if format == "npy" or not (names or is_table) else None
+    has_labels = format in ("lxmert", "npy") and version.names
     label_list = has_labels and Output(target.path.with_name(f"{target.path.name}.names.json"), overwrite=overwrite)
+    paths = npy.paths(target.path, version) if format == "npy" else {}
+    arrays = {field: Output(path, overwrite=overwrite) for field, path in paths.items() if path != target.path}
     names = names or {image: str(features.position(image)) for image in ids}
     left_out = len(features) - len(names)
     for changed in () if allow_changed else changed_photographs(features, list(names)):
@@ -80,20 +88,40 @@ def export_features(
     def images() -> Iterator[tuple[str, Features]]:
         for done, (image, name) in enumerate(names.items(), 1):
             yield name, _read(features, image, version)
-            progress("Exporting", done, len(names))
+            progress(done, len(names))
 
-    with target.draft() as draft:
-        writer_of(format)(draft, images())
+    # The files beside the output are put in place first, so that it is never without them.
+    with target.draft() as draft, ExitStack() as stack:
+        if format == "parquet":
+            _write_parquet(draft, Table(features, version, list(names), progress))
+        elif format == "npy" and id_list:
+            drafts = {x: stack.enter_context(arrays[x].draft()) if x in arrays else draft for x in paths}
+            npy.write(drafts, stack.enter_context(id_list.draft()), Table(features, version, list(names), progress))
+        else:
+            writer_of(format)(draft, images())
+            if id_list:
+                lines = ({"id": int(name), "image": image} for image, name in names.items())
+                id_list.write(msgspec.json.Encoder().encode_lines(lines))
         if label_list:  # the file has only their ids, which its readers would take for Visual Genome's
             label_list.write(msgspec.json.encode(version.names))
-        if id_list:  # first, so that the output is never without it
-            lines = ({"id": int(name), "image": image} for image, name in names.items())
-            id_list.write(msgspec.json.Encoder().encode_lines(lines))
     if not id_list:
         with suppress(FeatshardError):  # an earlier export's list would mislead, but only our own may go
             Output(list_path).path.unlink(missing_ok=True)
     seconds = time.monotonic() - started
     return ExportReport(len(names), left_out, len(failures), failures, str(list_path) if id_list else None, seconds)
+
+
+def _version(store: FeatureStore, group: str, feature_set: str | None) -> Version:
+    """A kind, such as "grid", is that of the first set that has one."""
+    if feature_set:
+        return store.version(group_name(feature_set, group.removeprefix(f"{feature_set}.")))
+    return store.version(group if group in store.groups() else [*store.groups(group), group][0])
+
+
+def _write_parquet(path: Path, table: Table) -> None:
+    from featshard.store.formats import parquet  # slow to import
+
+    parquet.write(path, table)
 
 
 def _read(store: FeatureStore, image: str, version: Version) -> Features:
