@@ -47,9 +47,7 @@ class Run:
         if not path.is_file():
             raise FeatshardError(f"{folder} is not a run: it has no {DESCRIPTION}. `featshard train` makes one.")
         with _reading(path) as stored:
-            if (found := stored.get("format")) != FORMAT:
-                raise FeatshardError(f"{folder} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
-            description = msgspec.convert(stored, RunDescription)
+            description = _described(folder, stored)
             if (name := description.model.name) not in MODELS:
                 raise FeatshardError(f"{folder} holds the model {name!r}, which this featshard lacks. Upgrade it.")
             model = msgspec.convert(stored["model"], family_of(name))
@@ -67,6 +65,18 @@ class Run:
         if not (path := self.folder / WEIGHTS).exists():
             raise FeatshardError(f"{self.folder} has no {WEIGHTS} yet: its training has not finished an epoch.")
         return path
+
+
+def read_description(folder: Path) -> tuple[RunDescription, dict[str, Any]]:
+    """Without the model's family, which imports torch. Its own settings are in the JSON, which comes second."""
+    with _reading(folder / DESCRIPTION) as stored:
+        return _described(folder, stored), stored
+
+
+def _described(folder: Path, stored: dict[str, Any]) -> RunDescription:
+    if (found := stored.get("format")) != FORMAT:
+        raise FeatshardError(f"{folder} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+    return msgspec.convert(stored, RunDescription)
 
 
 @contextmanager

@@ -208,5 +208,5 @@ def _other_recipe(location: str, stored: Version, wanted: Version) -> ConflictEr
     return ConflictError(
         f"The {stored.group} in {location} were made by another recipe:"
         f"{describe_differences(theirs, ours, 'in the store', 'now')}\n"
-        "Use the store's settings (`featshard info` shows them), or write to a new store."
+        "Use the store's settings (`featshard info --verbose` shows them), or write to a new store."
     )
