@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
-
-from featshard.store import FeatureStore, NotFoundError
+from featshard.store import FeatshardError, FeatureStore, NotFoundError
 from featshard.store.backends.opening import Location
+from featshard.store.installation import explaining_missing_packages
 from featshard.store.reader import ImageName
+
+with explaining_missing_packages(enough="torch"):
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+    from torch.utils.data import Dataset
 
 Item = dict[str, Any]
 
@@ -18,6 +20,7 @@ class FeatureDataset(Dataset[Item]):
     """An item is {"id": …, group: {field: tensor, "count": …}}, for `images`, or for all that have every group.
 
     A group whose number of rows varies, such as regions, also gets a "mask", unless it has a field of that name.
+    Features are float16, as they are stored. `dtype` converts every floating-point field but the boxes.
     """
 
     def __init__(
@@ -25,8 +28,12 @@ class FeatureDataset(Dataset[Item]):
         store: Location | FeatureStore,
         groups: str | Sequence[str] = "regions",
         images: Iterable[ImageName] | None = None,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self.store = FeatureStore.of(store)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise FeatshardError(f"dtype is {dtype!r}; give a floating-point type of torch, such as torch.float32.")
+        self.store, self._dtype = FeatureStore.of(store), dtype
         self._versions = [self.store.version(group) for group in ([groups] if isinstance(groups, str) else groups)]
         stored = [set(self.store.ids(version.id)) for version in self._versions]
         if images is None:
@@ -52,9 +59,12 @@ class FeatureDataset(Dataset[Item]):
             for item, arrays in zip(items, self.store.get_many(ids, version.id), strict=True):
                 count = len(arrays[rows]) if rows else 1
                 mask = {"mask": torch.ones(count, dtype=torch.bool)} if rows else {}
-                tensors = {field: torch.from_numpy(array) for field, array in arrays.items()}
+                tensors = {field: self._typed(field, torch.from_numpy(array)) for field, array in arrays.items()}
                 item[version.group] = mask | tensors | {"count": torch.tensor(count)}
         return items
+
+    def _typed(self, field: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() and field != "boxes" else tensor
 
 
 def collate(items: Sequence[Item]) -> Item:

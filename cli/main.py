@@ -40,9 +40,11 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from featshard.store.errors import FeatshardError
+        from featshard.store.installation import explaining_missing_packages
 
         try:
-            return super().invoke(ctx)
+            with explaining_missing_packages():
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has gone
         except FeatshardError as error:

@@ -1,7 +1,10 @@
 """Each job as one function. A job's dependencies, such as torch and Ray, are imported when it is."""
 
 from importlib import import_module
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
+
+from featshard.store.installation import explaining_missing_packages
 
 if TYPE_CHECKING:
     from featshard.pipelines.captioning.job import caption as caption
@@ -35,4 +38,9 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with explaining_missing_packages():
+        found = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    if isinstance(found, FunctionType):  # it may import more when it runs
+        found = explaining_missing_packages()(found)
+        found.__module__ = __name__  # where pickle looks for it
+    return globals().setdefault(name, found)

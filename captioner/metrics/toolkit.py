@@ -10,7 +10,7 @@ from featshard.store.errors import FeatshardError
 def toolkit_folder(metric: str) -> Path:
     spec = find_spec("pycocoevalcap")
     if spec is None or not spec.submodule_search_locations:
-        raise FeatshardError(f"{metric} needs pycocoevalcap: pip install 'featshard[java-metrics]'")
+        raise FeatshardError(f"{metric} needs pycocoevalcap: pip install pycocoevalcap")
     return Path(next(iter(spec.submodule_search_locations))) / metric.lower()
 
 

@@ -24,7 +24,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def toolkit():
-    require(find_spec("pycocoevalcap"), "needs pycocoevalcap: pip install 'featshard[java-metrics]'")
+    require(find_spec("pycocoevalcap"), "needs pycocoevalcap: pip install pycocoevalcap")
 
 
 @pytest.fixture

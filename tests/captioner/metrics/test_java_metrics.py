@@ -50,7 +50,7 @@ def test_without_java(toolkit, monkeypatch, tmp_path, metric):
 
 def test_without_pycocoevalcap(monkeypatch):
     monkeypatch.setitem(sys.modules, "pycocoevalcap", None)
-    with pytest.raises(FeatshardError, match=r"pip install 'featshard\[java-metrics\]'"):
+    with pytest.raises(FeatshardError, match="pip install pycocoevalcap"):
         run("meteor")
 
 
