@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from featshard.captioner.config import FamilyConfig, Inputs, Schedule
+from featshard.captioner.config import FamilyConfig, Inputs, Schedule, Size
 from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.captioner.models.registry import MODELS, family_of
 from featshard.store.errors import FeatshardError
@@ -17,12 +17,29 @@ from featshard.store.layout.versions import Version
 FORMAT = 1
 DESCRIPTION = "run.json"
 SPLITS = "splits.json"
+TRAINED_ON = "trained-on.json"
 WEIGHTS = "weights.safetensors"
 XE_WEIGHTS = "xe-weights.safetensors"
+INITIAL_WEIGHTS = "initial-weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 CURVES = "curves.png"
+EVENTS = "tensorboard"
 CONCEPT_DETECTOR = "concept-detector.safetensors"
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The run that a fine-tuned one started from."""
+
+    folder: str
+    sha256: str  # of its weights at the time
+
+
+class Extension(msgspec.Struct, frozen=True):
+    """The last time that a finished stage was given more epochs."""
+
+    stage: str
+    after: int  # epochs of either stage
 
 
 class RunDescription(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,6 +51,10 @@ class RunDescription(msgspec.Struct, frozen=True, kw_only=True):
     inputs: Inputs
     words: list[str]
     features: dict[str, Version]  # the version of each kind of group that the model reads
+    size: Size | None = None
+    min_count: int | None = None
+    origin: Origin | None = None
+    extension: Extension | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,13 @@ class Run:
     def splits(self) -> Mapping[str, list[str]]:
         with _reading(self.folder / SPLITS) as stored:
             return msgspec.convert(stored, dict[str, list[str]])
+
+    def trained_on(self) -> set[bytes] | None:
+        """The content digests of its training images, and of those of the runs that it started from."""
+        if not (path := self.folder / TRAINED_ON).exists():
+            return None
+        with _reading(path) as stored:
+            return msgspec.convert(stored.get("contents"), set[bytes])
 
     def weights(self) -> Path:
         """The best so far, by validation CIDEr."""

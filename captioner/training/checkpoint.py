@@ -1,6 +1,7 @@
 """Saves and restores where training stands. Random numbers are seeded from the step's number, so the
 position is all of their state."""
 
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from featshard.captioner.models.protocol import Captioner
+from featshard.captioner.run_folder import Run
+from featshard.compute.initialisation import WithoutInitialisation
 from featshard.store.errors import FeatshardError
 from featshard.store.files import write_atomically
 
@@ -37,9 +41,17 @@ class Position(msgspec.Struct):
     count: float = 0.0
     seconds: float = 0.0
     history: list[Epoch] = []
+    steps_done: int = 0  # in the whole run
 
     def epochs_of_stage(self) -> list[Epoch]:
-        return [epoch for epoch in self.history if epoch.stage == self.stage]
+        """Self-critical training begins afresh after more cross-entropy."""
+        if self.stage == "xe":
+            return [epoch for epoch in self.history if epoch.stage == "xe"]
+        return list(takewhile(lambda epoch: epoch.stage == "scst", reversed(self.history)))[::-1]
+
+    def entering(self, stage: StageName) -> "Position":
+        """The start of that stage's next epoch."""
+        return Position(stage, history=self.history, steps_done=self.steps_done)
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
@@ -78,6 +90,14 @@ def load_weights(path: Path, model: nn.Module) -> None:
         model.load_state_dict(_read(path))
     except RuntimeError:
         raise FeatshardError(f"{path} does not fit the model that its run describes.") from None
+
+
+def load_model(run: Run) -> Captioner:
+    """With the run's best weights."""
+    with WithoutInitialisation():
+        model = run.description.model.build(run.description.inputs)
+    load_weights(run.weights(), model)
+    return model
 
 
 def _read(path: Path) -> dict[str, Tensor]:

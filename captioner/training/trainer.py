@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from textwrap import indent
 
 import msgspec
 import numpy as np
@@ -24,7 +26,9 @@ from featshard.captioner.search_settings import SearchSettings
 from featshard.captioner.training import checkpoint, losses
 from featshard.captioner.training.checkpoint import Epoch, Position
 from featshard.captioner.training.curves import draw_curves
+from featshard.captioner.training.events import Events
 from featshard.captioner.training.optimizers import make_optimizer, update
+from featshard.captioner.training.stages import is_over, next_position
 from featshard.captioner.training.team import Team
 from featshard.compute.allocator import keep_freed_memory
 from featshard.compute.runtime import Runtime
@@ -35,6 +39,8 @@ CAPTIONS_PER_IMAGE = 5
 FREQUENCY_SAMPLE = 20_000  # images
 VALIDATION_BATCH = 100
 CHECKPOINT_SECONDS = 60.0
+CAPTIONS_SHOWN = 3
+STEP_FIGURES = {"xe": "train/loss", "scst": "train/reward"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,16 +70,21 @@ class Trainer:
         self._saved_at = time.monotonic()
 
     def run(self) -> None:
-        schedule = self._description.schedule
-        if self._position.stage == "xe":
-            self._run_stage(schedule.xe, resuming=bool(self._position.step or self._position.history))
-        if schedule.scst.epochs:
-            resuming = self._position.stage == "scst"
-            if not resuming:
-                self._team.gather(None)  # the leader may still be writing them
-                checkpoint.load_weights(self._folder / run_folder.XE_WEIGHTS, self.model)
-                self._position = Position("scst", history=self._position.history)
-            self._run_stage(schedule.scst, resuming=resuming)
+        saved, folder = self._position, self._folder / run_folder.EVENTS
+        self._position = next_position(self._description, saved)
+        with closing(Events(folder if self._team.is_leader else None, saved.steps_done)) as self._events:
+            if self._position.stage != saved.stage:
+                self._run_stage(start=run_folder.XE_WEIGHTS)
+            elif saved.stage == "scst" or saved.step or saved.history:
+                self._run_stage(start=run_folder.CHECKPOINT)
+            else:
+                self._run_stage(start=run_folder.INITIAL_WEIGHTS if self._description.origin else None)
+            if self._position.stage == "xe" and self._description.schedule.scst.epochs:
+                self._team.gather(None)  # the leader may still be writing the weights
+                self._position = self._position.entering("scst")
+                self._run_stage(start=run_folder.XE_WEIGHTS)
+        if self._position.history == saved.history:
+            self._setting.say("This run has finished. A larger --xe-epochs or --scst-epochs gives it more epochs.")
         if self._team.is_leader:
             self._write_log()
 
@@ -85,13 +96,19 @@ class Trainer:
         shares, even = (counts + 1) / counts.sum(), torch.tensor(1 / len(counts)).double()
         self.model.output.bias.data.copy_(shares.lerp(even, self._description.schedule.xe.label_smoothing).log())
 
-    def _run_stage(self, stage: Stage, *, resuming: bool) -> None:
+    def _run_stage(self, start: str | None) -> None:
+        """From the file `start` in the run's folder, or from the model as it was built."""
+        stage: Stage = getattr(self._description.schedule, self._position.stage)
         optimizer = make_optimizer(self.model, stage)
-        if resuming:
+        if start == run_folder.CHECKPOINT:
             checkpoint.load_checkpoint(self._checkpoint, self.model, optimizer)
-        elif self._team.is_leader and self._position.stage == "xe":
+        elif start:
+            checkpoint.load_weights(self._folder / start, self.model)
+        if start == run_folder.INITIAL_WEIGHTS:
+            self._setting.say(f"Before fine-tuning: validation CIDEr {self._validate()[0]:.3f}")
+        if start != run_folder.CHECKPOINT and self._team.is_leader and self._position.stage == "xe":
             self._save(optimizer)  # so that there are never weights without a checkpoint
-        while not _is_over(stage, self._position.epochs_of_stage()):
+        while not is_over(self._description, self._position):
             self._train_epoch(stage, optimizer)
             self._end_epoch(optimizer)
 
@@ -114,9 +131,12 @@ class Trainer:
                 raise FeatshardError(f"Training has diverged in {activity}: the loss is {total}.")
             update(self.model, optimizer, stage, epoch + (position.step + 0.5) / len(batches))
             position.step += 1
+            position.steps_done += 1
             position.total += total
             position.count += count
             position.seconds, last = position.seconds + time.monotonic() - last, time.monotonic()
+            figures = {STEP_FIGURES[position.stage]: total / count, "train/lr": optimizer.param_groups[0]["lr"]}
+            self._events.scalars(position.steps_done, figures)
             if is_due:
                 self._save(optimizer)
             self._setting.on_step(activity, position.step, len(batches))
@@ -169,19 +189,32 @@ class Trainer:
 
     def _end_epoch(self, optimizer: torch.optim.Optimizer) -> None:
         position, started = self._position, time.monotonic()
-        references = {image.id: image.texts for image in self._val}
-        report = evaluate(self._caption_validation(), references, Settings(("bleu", "cider"), resamples=0))
-        scores = report.scores["CIDEr"], report.scores["BLEU-4"], report.bad_endings
+        cider, bleu_4, bad_endings, samples = self._validate()
         number, seconds = len(position.epochs_of_stage()) + 1, position.seconds + time.monotonic() - started
-        epoch = Epoch(position.stage, number, position.total / position.count, *scores, seconds)
-        self._position = Position(position.stage, history=[*position.history, epoch])
+        epoch = Epoch(position.stage, number, position.total / position.count, cider, bleu_4, bad_endings, seconds)
+        self._position = Position(position.stage, history=[*position.history, epoch], steps_done=position.steps_done)
         if self._team.is_leader:
-            if all(epoch.cider >= earlier.cider for earlier in position.history):
-                for name in (run_folder.WEIGHTS, run_folder.XE_WEIGHTS)[: 2 if position.stage == "xe" else 1]:
+            rivals = {run_folder.WEIGHTS: position.history}
+            if position.stage == "xe":
+                rivals[run_folder.XE_WEIGHTS] = position.epochs_of_stage()
+            for name, earlier in rivals.items():
+                if all(epoch.cider >= each.cider for each in earlier):
                     checkpoint.save_weights(self._folder / name, self.model)
             self._save(optimizer)
             self._write_log()
-        self._setting.say(epoch.describe())
+        self._setting.say(f"{epoch.describe()}\n{indent(samples, '  ')}")
+
+    def _validate(self) -> tuple[float, float, float, str]:
+        """CIDEr, BLEU-4, the share of bad endings, and the captions of the same few images each time."""
+        captions, references = self._caption_validation(), {image.id: image.texts for image in self._val}
+        report = evaluate(captions, references, Settings(("bleu", "cider"), resamples=0))
+        figures = report.scores["CIDEr"], report.scores["BLEU-4"], report.bad_endings
+        shown = self._val[:: math.ceil(len(self._val) / CAPTIONS_SHOWN)]
+        samples = "\n".join(f"{image.id}: {captions[image.id]}" for image in shown)
+        tags = ("validation/CIDEr", "validation/BLEU-4", "validation/bad_endings")
+        self._events.scalars(self._position.steps_done, dict(zip(tags, figures, strict=True)))
+        self._events.text(self._position.steps_done, "validation/captions", samples)
+        return *figures, samples
 
     def _caption_validation(self) -> dict[str, str]:
         ids = [image.id for image in self._val[self._team.share]]
@@ -195,6 +228,7 @@ class Trainer:
         return dict(pair for part in self._team.gather(list(zip(ids, captions, strict=True))) for pair in part)
 
     def _save(self, optimizer: torch.optim.Optimizer) -> None:
+        self._events.flush()
         checkpoint.save_checkpoint(self._checkpoint, self.model, optimizer, self._position)
         self._saved_at = time.monotonic()
 
@@ -202,8 +236,3 @@ class Trainer:
         history = self._position.history
         write_atomically(self._folder / run_folder.METRICS, msgspec.json.Encoder().encode_lines(history))
         write_atomically(self._folder / run_folder.CURVES, draw_curves(history))
-
-
-def _is_over(stage: Stage, epochs: Sequence[Epoch]) -> bool:
-    best = max(range(len(epochs)), key=lambda index: epochs[index].cider, default=0)
-    return len(epochs) >= stage.epochs or len(epochs) - 1 - best >= stage.patience

@@ -4,27 +4,27 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from featshard.captioner import run_folder
-from featshard.captioner.config import BASELINES, SIZES, Baseline, FamilyConfig, ModelConfig, Schedule, Size
-from featshard.captioner.data import load_dataset
-from featshard.captioner.models.registry import family_of
-from featshard.captioner.run_folder import Run
+from featshard.captioner.config import Baseline, FamilyConfig, ModelConfig, Schedule, Size
+from featshard.captioner.data import Dataset, load_dataset
+from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import Epoch, read_position
+from featshard.captioner.training.fine_tuning import grown_model
 from featshard.captioner.training.team import Team
 from featshard.compute.resources import Device, Precision, Resources
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines.execution.ray_session import ray_session
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.run_features import require_images
-from featshard.pipelines.training import run_setup
+from featshard.pipelines.run_features import RunFeatures, concept_recipe, require_images
+from featshard.pipelines.training import fine_tuning, run_setup
+from featshard.pipelines.training.options import Options
 from featshard.pipelines.training.worker import TrainingJob
 from featshard.pipelines.viewing.photo_files import refuse_changed_photographs
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.errors import check_choice
+from featshard.store.wording import counted
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,20 @@ def train(
     captions: PathLike,
     run: PathLike,
     *,
-    model: str | ModelConfig | FamilyConfig,
+    model: str | ModelConfig | FamilyConfig | None = None,
+    init: PathLike | None = None,
     splits: PathLike | None = None,
     feature_set: str | None = None,
-    size: Size = "paper",
+    size: Size | None = None,
     schedule: Schedule | None = None,
     xe_epochs: int | None = None,
     scst_epochs: int | None = None,
+    lr: float | None = None,
+    scst_lr: float | None = None,
+    batch_size: int | None = None,
+    min_count: int | None = None,
     baseline: Baseline | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     image_column: str | None = None,
     caption_column: str | None = None,
     ignore_folders: bool = False,
@@ -62,11 +67,24 @@ def train(
     """Train a captioner into the folder `run`, or go on with the one that is there.
 
     The arguments are the options of `featshard train`. A config or a `schedule` replaces what `size` would choose.
+    `init` is a trained run to fine-tune, which is left as it is.
     """
     started, reporter = time.monotonic(), reporter or Reporter()
     resources = Resources(device, precision, workers, address)
-    family = family_of(model if isinstance(model, str) else model.name)
-    check_choice("size", size, SIZES)
+    options = Options(
+        model=model,
+        size=size,
+        feature_set=feature_set,
+        min_count=min_count,
+        seed=seed,
+        schedule=schedule,
+        xe_epochs=xe_epochs,
+        scst_epochs=scst_epochs,
+        lr=lr,
+        scst_lr=scst_lr,
+        batch_size=batch_size,
+        baseline=baseline,
+    )
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     load = partial(
         load_dataset,
@@ -81,27 +99,17 @@ def train(
     dataset = run_setup.dataset_for(folder, features, load)
     for note in dataset.notes():
         reporter.message(note)
-    train_images, val_images = dataset.split("train"), dataset.split("val")
-    if min(len(train_images), len(val_images)) < 2:
+    if min(len(dataset.split("train")), len(dataset.split("val"))) < 2:
         raise FeatshardError(f"{captions}: training needs at least two training and two validation images.")
     with run_setup.claimed(folder) as existing:
         if not (existing or allow_changed):
             refuse_changed_photographs(features, (image.id for image in dataset.images))
-        if isinstance(model, str):
-            model = family.sized(model, size, has_grid=run_setup.grid_adds_to_regions(features, feature_set, existing))
-        model = msgspec.convert(model, family, from_attributes=True)
-        schedule = _adjusted(schedule or model.schedule(size, len(train_images)), xe_epochs, scst_epochs, baseline)
-        wanted = run_setup.describe_run(features, dataset, model, schedule, seed, feature_set)
-        current = Run(folder, run_setup.resumed(existing, wanted) if existing else wanted)
-        new_concepts = None if existing else wanted.features.get("concepts")
-        concepts = ConceptRecipe.of_store(features.snapshot, new_concepts.group) if new_concepts else None
-        if concepts:
-            run_setup.refuse_leaks(features, dataset, concepts)
-        job = TrainingJob(current, features, train_images, val_images, resources)
-        for kind, version in wanted.features.items():
-            if not (existing and kind == "concepts"):
-                require_images(features, version, [image.id for image in (*job.train, *job.val)])
-        run_setup.begin_run(current, dataset, concepts)
+        if existing and init is not None:
+            fine_tuning.check_origin(existing, user_path(init))
+        first = None if existing or init is None else Run.open(user_path(init))
+        current = Run(folder, _describe(features, dataset, options, existing, first))
+        dataset = _begin(current, features, dataset, existing, first, reporter)
+        job = TrainingJob(current, features, dataset.split("train"), dataset.split("val"), resources)
         if workers or address:
             with ray_session(address):
                 from featshard.pipelines.training.on_ray import train_on_ray
@@ -113,12 +121,48 @@ def train(
     return TrainingReport(max(reversed(history), key=lambda epoch: epoch.cider), history, time.monotonic() - started)
 
 
-def _adjusted(
-    schedule: Schedule, xe_epochs: int | None, scst_epochs: int | None, baseline: Baseline | None
-) -> Schedule:
-    xe = schedule.xe if xe_epochs is None else replace(schedule.xe, epochs=xe_epochs)
-    scst = schedule.scst if scst_epochs is None else replace(schedule.scst, epochs=scst_epochs)
-    if xe.epochs < 1 or scst.epochs < 0:
-        raise FeatshardError("--xe-epochs must be at least 1, and --scst-epochs at least 0.")
-    check_choice("baseline", baseline or schedule.baseline, BASELINES)
-    return replace(schedule, xe=xe, scst=scst, baseline=baseline or schedule.baseline)
+def _describe(
+    store: FeatureStore, dataset: Dataset, options: Options, existing: Run | None, first: Run | None
+) -> RunDescription:
+    earlier = existing or first
+    model = options.model_for(earlier, has_grid=run_setup.grid_adds_to_regions(store, options.feature_set, earlier))
+    if existing:
+        return run_setup.resumed(existing, store, dataset, model, options)
+    schedule = options.new_schedule(model, first, len(dataset.split("train")))
+    if first:
+        return fine_tuning.describe_fine_tuning(first, store, dataset, model, schedule, options)
+    seed = options.seed or 0
+    description = run_setup.describe_run(store, dataset, model, schedule, seed, options.feature_set, options.min_count)
+    return replace(description, size=options.size_for(None))
+
+
+def _begin(
+    run: Run, store: FeatureStore, dataset: Dataset, existing: Run | None, first: Run | None, reporter: Reporter
+) -> Dataset:
+    """The last checks, and then the folder's files. Gives the images to train and validate on."""
+    description, earlier = run.description, existing or first
+    trained_on = {store.image(image.id).digest for image in dataset.split("train")}
+    if earlier and description.origin:
+        seen = fine_tuning.learned_from(earlier, store)
+        dataset, trained_on = fine_tuning.without_seen(dataset, store, seen, reporter), trained_on | seen
+    ids = [image.id for image in dataset.images if image.split != "test"]
+    concepts = initial = None
+    if earlier:  # whose folder has the concept detector
+        RunFeatures(Run(earlier.folder, description), store).require(ids)
+    else:
+        for version in description.features.values():
+            require_images(store, version, ids)
+        if "concepts" in description.features:
+            concepts = ConceptRecipe.of_store(store.snapshot, description.features["concepts"].group)
+        if concepts:
+            run_setup.refuse_leaks(store, dataset, concepts)
+    if first:
+        concepts, initial = concept_recipe(first), grown_model(first, description, dataset.word_counts("train"))
+        new_words, xe = len(description.words) - len(first.description.words), description.schedule.xe
+        reporter.message(
+            f"Fine-tuning {description.model.name} from {first.folder}, with {counted(new_words, 'new word')}: "
+            f"{counted(xe.epochs, 'epoch')} of cross-entropy at a learning rate of {xe.learning_rate:g}, "
+            f"then {description.schedule.scst.epochs or 'none'} of self-critical training."
+        )
+    run_setup.begin_run(run, dataset, trained_on, concepts, initial)
+    return dataset

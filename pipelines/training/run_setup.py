@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from featshard.captioner import run_folder
 from featshard.captioner.config import FamilyConfig, Inputs, Schedule
 from featshard.captioner.data import SPLITS, Dataset, Vocabulary, split_words
 from featshard.captioner.features import check_fields, features_field
+from featshard.captioner.models.protocol import Captioner
 from featshard.captioner.run_folder import Run, RunDescription
-from featshard.captioner.training.checkpoint import read_position
+from featshard.captioner.training.checkpoint import read_position, save_weights
+from featshard.captioner.training.stages import with_allowed_changes
 from featshard.extract.concepts.recipe import NOUN, PARTS_OF_SPEECH, ConceptRecipe
+from featshard.pipelines.training.options import Options
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.layout.versions import Version, describe_differences, group_name
@@ -42,7 +44,7 @@ def dataset_for(folder: Path, store: FeatureStore, load: Callable[..., Dataset])
     dataset = load()
     if (folder / run_folder.DESCRIPTION).is_file():
         stored = Run.open(folder).description.data_sha256
-        if _data_digest(store, dataset) != stored and _data_digest(store, first := load(first_rules=True)) == stored:
+        if data_digest(store, dataset) != stored and data_digest(store, first := load(first_rules=True)) == stored:
             remark = (
                 "This run keeps the splits and captions that version 0.1 gave it. A new run would differ in copies "
                 "that lie in several splits, in flagged captions, or in text without spaces."
@@ -58,8 +60,9 @@ def describe_run(
     schedule: Schedule,
     seed: int,
     feature_set: str | None = None,
+    min_count: int | None = None,
 ) -> RunDescription:
-    vocabulary = dataset.vocabulary()
+    vocabulary = dataset.vocabulary(min_count)
     features = {kind: store.version(group_name(feature_set, kind)) for kind in model.groups}
     check_fields(model, features, store.location)
     inputs = Inputs(
@@ -72,9 +75,10 @@ def describe_run(
         model=model,
         schedule=schedule,
         seed=seed,
-        data_sha256=_data_digest(store, dataset),
+        data_sha256=data_digest(store, dataset),
         inputs=inputs,
         words=list(vocabulary.words),
+        min_count=min_count or dataset.min_count(),
         features=features,
     )
 
@@ -106,47 +110,56 @@ def claimed(folder: Path) -> Iterator[Run | None]:
         yield Run.open(folder) if (folder / run_folder.DESCRIPTION).exists() else None
 
 
-def begin_run(run: Run, dataset: Dataset, concepts: ConceptRecipe | None) -> None:
+def begin_run(
+    run: Run, dataset: Dataset, trained_on: set[bytes], concepts: ConceptRecipe | None, initial: Captioner | None
+) -> None:
+    """The description comes last: it makes the folder a run."""
     splits = {split: [image.id for image in dataset.split(split)] for split in SPLITS}
     write_atomically(run.folder / run_folder.SPLITS, msgspec.json.encode(splits))
+    write_atomically(run.folder / run_folder.TRAINED_ON, msgspec.json.encode({"contents": sorted(trained_on)}))
     if concepts:
         write_atomically(run.folder / run_folder.CONCEPT_DETECTOR, concepts.file.here().read_bytes())
+    if initial:
+        save_weights(run.folder / run_folder.INITIAL_WEIGHTS, initial)
     write_atomically(run.folder / run_folder.DESCRIPTION, msgspec.json.encode(run.description))
 
 
-def resumed(existing: Run, wanted: RunDescription) -> RunDescription:
-    """What goes on in a folder that holds a run. It keeps its concepts if the store has newer ones, and
-    its self-critical settings can change until that stage has begun. Any other difference is refused."""
-    stored = existing.description
-    if (existing.folder / run_folder.WEIGHTS).exists() and not (existing.folder / run_folder.CHECKPOINT).exists():
+def resumed(
+    existing: Run, store: FeatureStore, dataset: Dataset, model: FamilyConfig, options: Options
+) -> RunDescription:
+    """What goes on in a folder that holds a run. It keeps its features if the store has newer ones, and takes
+    some changes to its schedule. Any other difference is refused."""
+    stored, checkpoint = existing.description, existing.folder / run_folder.CHECKPOINT
+    if (existing.folder / run_folder.WEIGHTS).exists() and not checkpoint.exists():
         raise FeatshardError(
-            f"{existing.folder} holds a trained run without its {run_folder.CHECKPOINT}. Give a new folder."
+            f"{existing.folder} holds a trained run without its {run_folder.CHECKPOINT}. Give a new folder. "
+            "With --init, it starts from this run's weights."
         )
-    if "concepts" in stored.features and "concepts" in wanted.features:
-        features = wanted.features | {"concepts": stored.features["concepts"]}
-        inputs = replace(wanted.inputs, concept_rows=stored.inputs.concept_rows)
-        wanted = replace(wanted, features=features, inputs=inputs)
-    if read_position(existing.folder / run_folder.CHECKPOINT).stage == "xe":
-        schedule = replace(stored.schedule, scst=wanted.schedule.scst, baseline=wanted.schedule.baseline)
-        stored = replace(stored, schedule=schedule)
-    if lines := describe_differences(_settings(stored), _settings(wanted), "there", "now"):
+    schedule = options.resumed_schedule(existing, len(dataset.split("train")))
+    stored = with_allowed_changes(stored, read_position(checkpoint), schedule)
+    settings: dict[str, tuple[object, object]] = {
+        "model": (stored.model, model),
+        "schedule": (stored.schedule, schedule),
+        "images and captions": (stored.data_sha256, data_digest(store, dataset)),
+        "--seed": (stored.seed, options.seed),
+        "--set": (next(iter(stored.features.values())).feature_set, options.feature_set),
+        "--min-count": (stored.min_count, options.min_count),
+    }
+    given = {name: msgspec.to_builtins(pair) for name, pair in settings.items() if pair[1] is not None}
+    there, now = ({name: pair[side] for name, pair in given.items()} for side in (0, 1))
+    if lines := describe_differences(there, now, "there", "now"):
         raise FeatshardError(
-            f"{existing.folder} holds another run:{lines}\nResume it with its own settings, or give a new folder."
+            f"{existing.folder} holds another run:{lines}\nResume it with its own settings, or give a new folder. "
+            "With --init, the new one starts from this run's weights."
         )
     return stored
 
 
-def _data_digest(store: FeatureStore, dataset: Dataset) -> str:
+def data_digest(store: FeatureStore, dataset: Dataset) -> str:
     digest = hashlib.sha256()
     for image in dataset.images:
         digest.update(store.image(image.id).digest + msgspec.json.encode([image.split, image.captions]))
     return digest.hexdigest()
-
-
-def _settings(run: RunDescription) -> dict[str, object]:
-    features = {group: version.id for group, version in run.features.items()}
-    settings = {"model": run.model, "schedule": run.schedule, "seed": run.seed, "images and captions": run.data_sha256}
-    return {**msgspec.to_builtins(settings), "features": features}
 
 
 def _concept_rows(store: FeatureStore, concepts: Version, vocabulary: Vocabulary) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from featshard.captioner.models.registry import MODELS
+from featshard.captioner.models.registry import MODELS, Model
 from featshard.captioner.run_folder import Run
 from featshard.cli import train as train_command
 from featshard.pipelines import caption, train
@@ -18,7 +18,7 @@ from tests.support.scenes import SCHEDULE, quick_config, subject, write_captions
 
 @pytest.fixture
 def new_family():
-    MODELS["cached"] = "tests.captioner.models.cached_attention:CachedConfig"
+    MODELS["cached"] = Model("tests.captioner.models.cached_attention:CachedConfig", "One layer of attention.")
     yield reload(train_command).command
     MODELS.pop("cached", None)
     reload(train_command)
@@ -62,4 +62,5 @@ def test_the_help_lists_the_models_without_torch():
         "for arguments in (['--help'], ['train', '--help']): main(arguments, standalone_mode=False)\n"
         "assert 'torch' not in sys.modules"
     )
-    assert "|".join(MODELS) in subprocess.check_output([sys.executable, "-c", program], text=True)
+    text = " ".join(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert all(f"{name} {model.summary}" in text for name, model in MODELS.items())

@@ -76,7 +76,7 @@ def test_a_run_learns_from_its_set_alone(world, tmp_path, name):
     _, views = LiveCaptions(run, store, "cpu", "float32").caption(store, "scene54")
     assert all(view.heat.max() > 0 for view in views)
     with pytest.raises(FeatshardError, match="holds another run"):
-        train(*world, run, **options)
+        train(*world, run, feature_set="third", **options)
     with pytest.raises(FeatshardError, match=r"no 'second\."):
         caption(run, write_store(tmp_path / "first", [1]))
 

@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from featshard.pipelines import Reporter, caption, train, train_concepts
 from featshard.store import FeatshardError
 from featshard.store.upkeep.vacuum import vacuum
 from tests.support.photos import featshard
+from tests.support.reporters import Interrupter
 from tests.support.scenes import SCHEDULE, quick_config, subject, write_captions, write_store
 
 
@@ -46,23 +48,11 @@ def test_self_critical_training_raises_the_reward(world, tmp_path):
 
 @pytest.mark.parametrize("name", ["cfg", "sda"])
 def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(world, tmp_path, monkeypatch, name):
-    class Killer(Reporter):
-        steps = 0
-
-        def progress(self, activity, done, total):
-            self.steps += 1
-            if self.steps % 3 == 0:
-                raise KeyboardInterrupt
-
     options = {"model": quick_config(name, dropout=0.3), "schedule": SCHEDULE, "xe_epochs": 2, "scst_epochs": 2}
     unbroken = train(*world, tmp_path / "unbroken", **options)
     monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
-    killer, resumed = Killer(), None
-    while not resumed:
-        try:
-            resumed = train(*world, tmp_path / "broken", reporter=killer, **options)
-        except KeyboardInterrupt:
-            continue
+    killer = Interrupter(every=3)
+    resumed = killer.finish(partial(train, *world, tmp_path / "broken", **options))
     assert killer.steps == 4 * 5
     assert [replace(each, seconds=0) for each in resumed.history] == [
         replace(each, seconds=0) for each in unbroken.history
@@ -124,7 +114,7 @@ def test_the_command_trains_once_and_never_overwrites(world, tmp_path):
     assert report["history"] == [
         json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()
     ]
-    assert {path.suffix for path in (tmp_path / "run").glob("[!.]*")} == {".json", ".jsonl", ".png", ".safetensors"}
+    assert {path.suffix for path in (tmp_path / "run").glob("[!.]*.*")} == {".json", ".jsonl", ".png", ".safetensors"}
     options = {"size": "small", "xe_epochs": 1, "scst_epochs": 1}
     assert len(train(*world, tmp_path / "run", model="cfg", **options).history) == 2
     with pytest.raises(FeatshardError, match=r"model\.name: cfg there, updown now"):

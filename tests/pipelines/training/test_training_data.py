@@ -6,21 +6,13 @@ import pytest
 from featshard.captioner.data import load_dataset
 from featshard.captioner.run_folder import Run
 from featshard.pipelines import train, train_concepts
-from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError
 from tests.support.photo_stores import add_folder
+from tests.support.reporters import Messages
 from tests.support.scenes import SCHEDULE, quick_config, subject, write_store
 
 QUICK = {"model": quick_config("updown"), "schedule": SCHEDULE, "xe_epochs": 1, "scst_epochs": 0}
 COLUMNS = {"image_column": "where", "caption_column": "english"}
-
-
-class Messages(Reporter):
-    def __init__(self):
-        self.text = ""
-
-    def message(self, text):
-        self.text += text
 
 
 @pytest.fixture
