@@ -121,6 +121,17 @@ class Snapshot:
             raise self.storage.damaged(shard_file(version_id, shard))
         return records.Record(key, data, rows)
 
+    def read_many(self, version_id: str, locations: NDArray[Any]) -> Iterator[records.Record]:
+        """Like `read` for each, with few requests."""
+        pieces = locations["size"].cumsum(dtype=np.int64) // PIECE_BYTES
+        for some in np.split(locations, np.flatnonzero(np.diff(pieces)) + 1):
+            data, end = self.read_bytes(version_id, some["shard"], some["offset"], some["size"]), 0
+            for location in some.tolist():
+                key, _, _, size, rows = location
+                record = data[end : (end := end + size)].tobytes()
+                is_intact = records.is_intact(key, record)
+                yield records.Record(key, record, rows) if is_intact else self.read(version_id, location)
+
     def read_bytes(self, version_id: str, shards: Numbers, offsets: Numbers, sizes: Numbers) -> memoryview:
         """Spans of listed shards, joined and unchecked: for a receiver who checks."""
         listed = series.shards if (series := self.manifest.series.get(version_id)) else {}

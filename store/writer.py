@@ -1,24 +1,33 @@
 """The one process that may change a store. Every change ends in one atomic replacement of the manifest."""
 
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.backends.storage import Changes, Storage
-from featshard.store.errors import ConflictError, NoStoreError
-from featshard.store.layout.catalog import IMAGE, Catalog, ImageEntry, encode_ids, image_row
+from featshard.store.errors import ConflictError, DamagedStoreError, NoStoreError
+from featshard.store.layout.catalog import ImageEntry
 from featshard.store.layout.copies import intact_manifests, intact_parts, read_log
+from featshard.store.layout.enrolment import Enrolment
 from featshard.store.layout.logs import LogWriter
-from featshard.store.layout.manifest import INDEX, MANIFEST, SHARDS, Manifest, Series, encode_manifest, shard_file
+from featshard.store.layout.manifest import (
+    FORMAT,
+    INDEX,
+    MANIFEST,
+    SHARDS,
+    Manifest,
+    Series,
+    encode_manifest,
+    shard_file,
+)
 from featshard.store.layout.shards import SealedShard
 from featshard.store.layout.versions import Version, describe_differences
 from featshard.store.outputs import disown
+from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Failure, Snapshot
 
 LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
@@ -39,7 +48,11 @@ def open_writer(
         newest = max(ours, key=lambda each: each.generation, default=Manifest(id=secrets.token_hex(8)))
         if intact != [newest] * len(storage.copies(MANIFEST)):
             changes.commit(encode_manifest(newest))
-        yield StoreWriter(storage, changes, newest)
+        writer = StoreWriter(storage, changes, newest)
+        if not newest.is_mirror:  # it follows its origin
+            with suppress(DamagedStoreError, OSError):  # `repair` and `vacuum` must get in, to mend that
+                writer.finish_erasing()
+        yield writer
 
 
 def _manifests(storage: Storage, may_be_new: bool) -> list[Manifest]:
@@ -57,15 +70,9 @@ class StoreWriter:
         self.location = storage.location
         self.scratch, self.last_writer_was_killed = changes.scratch, changes.last_writer_was_killed
         self.at_opening = self.snapshot()
-        self._added: dict[str, int] = {}
+        self._enrolment: Enrolment | None = None
         self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
-        self._logs = LogWriter(storage, changes)
-
-    @cached_property
-    def _catalog(self) -> Catalog:
-        """As it was before this writer added any image."""
-        then, now = self.at_opening.manifest, self.manifest
-        return (self.at_opening if (then.ids, then.images) == (now.ids, now.images) else self.snapshot()).catalog
+        self.logs = LogWriter(storage, changes)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.storage, self.manifest)
@@ -87,22 +94,27 @@ class StoreWriter:
         failures: Sequence[Failure] = (),
         *,
         retire: Mapping[str, Collection[int]] | None = None,
+        moves: Mapping[str, str] | None = None,
+        old_ids: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """Add shards, images and failures, and remove the shards to `retire` by version, all at once."""
-        if not (shards or images or failures or retire):
+        """Add shards, images and failures, and remove the shards to `retire` by version, all at once.
+
+        `moves` says which id each image that gives up its own has from now on: one among `images`, or a stored one.
+        `old_ids` are those that any of `images` had in another store, first to last."""
+        if not (shards or images or failures or retire or moves):
             return
         manifest = self._with_shards(self.manifest, shards)
-        manifest, added = self._with_images(manifest, images)
-        manifest = replace(manifest, failures=self._logs.append(manifest.failures, "failures", _lines(failures)))
+        manifest, taken = self._with_images(manifest, images, moves or {}, old_ids or {})
+        manifest = replace(manifest, failures=self.logs.append(manifest.failures, "failures", _lines(failures)))
         for version_id, numbers in (retire or {}).items():
             series = manifest.series[version_id]
             kept = {number: shard for number, shard in series.shards.items() if number not in numbers}
             manifest = _with_series(manifest, version_id, replace(series, shards=kept))
         self._commit(manifest)
-        self._added.update(added)
+        taken()
 
     def replace_failures(self, failures: Iterable[Failure]) -> None:
-        self._commit(replace(self.manifest, failures=self._logs.append((), "failures", _lines(failures))))
+        self._commit(replace(self.manifest, failures=self.logs.append((), "failures", _lines(failures))))
 
     def make_current(self, version_id: str) -> None:
         group = self.manifest.series[version_id].version.group
@@ -132,16 +144,36 @@ class StoreWriter:
         """One copy of every file that `origin` lists must be here already."""
         self.restore_index(origin)
         self._install(replace(origin, is_mirror=True))
+        self.remove_unlisted()  # what an interrupted run left may hold images that have been removed since
+
+    def begin_erasing(self, without_images: Manifest) -> None:
+        """From this commit on the images are gone, and whichever writer comes next erases what is left of them."""
+        self._commit(replace(without_images, removals=self.manifest.removals + 1, is_erasing=True))
+        self._enrolment = None
+
+    def finish_erasing(self, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """A shard at a time, so the disk needs room for only one."""
+        if not self.manifest.is_erasing:
+            return
+        self.remove_unlisted()
+        snapshot, series = self.snapshot(), self.manifest.series
+        todo = [(id_, n) for id_ in series for n, shard in series[id_].shards.items() if shard.holds_removed]
+        for done, (version_id, number) in enumerate(todo, 1):
+            kept = {number: snapshot.locations(version_id).counting_in(number)}
+            self.publish(rewritten_shard(snapshot, version_id, kept, self.scratch), retire={version_id: [number]})
+            on_progress(done, len(todo))
+        self._commit(replace(self.manifest, is_erasing=False))
+        self.at_opening = self.snapshot()
 
     def compact_index(self) -> None:
         """Write the index again without the entries that later ones have replaced."""
         snapshot, manifest = self.snapshot(), self.manifest
-        if len(rows := snapshot.catalog.rows.tobytes()) < sum(part.size for part in manifest.images):
-            manifest = replace(manifest, images=self._logs.append((), "images", rows))
+        if len(rows := snapshot.catalog.last_rows().tobytes()) < sum(part.size for part in manifest.images):
+            manifest = replace(manifest, images=self.logs.append((), "images", rows))
         for version_id, series in self.manifest.series.items():
             entries = snapshot.locations(version_id).entries.tobytes()
             if len(entries) < sum(part.size for part in series.locations):
-                locations = self._logs.append((), version_id, entries)
+                locations = self.logs.append((), version_id, entries)
                 manifest = _with_series(manifest, version_id, replace(series, locations=locations))
         if manifest is not self.manifest:
             self._commit(manifest)
@@ -153,7 +185,7 @@ class StoreWriter:
             self.changes.put(shard_file(version_id, number), sealed.path)
             entries = sealed.locations.copy()
             entries["shard"] = number
-            locations = self._logs.append(series.locations, version_id, entries.tobytes())
+            locations = self.logs.append(series.locations, version_id, entries.tobytes())
             series = replace(series, shards={**series.shards, number: sealed.entry}, locations=locations)
             current = {**manifest.current}
             current.setdefault(series.version.group, version_id)
@@ -161,31 +193,31 @@ class StoreWriter:
         return manifest
 
     def _new_series(self, version: Version, attachments: Mapping[str, bytes]) -> Series:
-        return Series(
-            version, attachments={name: self._logs.append((), name, data)[0] for name, data in attachments.items()}
-        )
+        return Series(version, attachments={name: self.logs.whole(name, data) for name, data in attachments.items()})
 
-    def _with_images(self, manifest: Manifest, images: Sequence[ImageEntry]) -> tuple[Manifest, dict[str, int]]:
-        if not images:
-            return manifest, {}
+    def _with_images(
+        self,
+        manifest: Manifest,
+        images: Sequence[ImageEntry],
+        moves: Mapping[str, str],
+        old_ids: Mapping[str, Sequence[str]],
+    ) -> tuple[Manifest, Callable[[], None]]:
+        """The function is for when the manifest has been committed."""
+        if not (images or moves):
+            return manifest, lambda: None
         disown(path for image in images if (path := image.source.path_of(image.id)))
-        known = set(manifest.sources)  # in a mirror, whose folders are hidden, two can be equal
-        listed = [*manifest.sources, *dict.fromkeys(image.source for image in images if image.source not in known)]
-        sources = {source: index for index, source in enumerate(listed)}
-        added: dict[str, int] = {}
-        rows = []
-        for image in images:
-            position = self._added.get(image.id, self._catalog.position(image.id))
-            if position is None:
-                position = added.setdefault(image.id, len(self._catalog) + len(self._added) + len(added))
-            rows.append(image_row(image, position, sources[image.source]))
-        ids = self._logs.append(manifest.ids, "ids", encode_ids(added))
-        log = self._logs.append(manifest.images, "images", np.array(rows, IMAGE).tobytes())
-        return replace(manifest, sources=tuple(listed), ids=ids, images=log), added
+        if self._enrolment is None:
+            then = self.at_opening.manifest
+            is_same = (then.ids, then.images) == (manifest.ids, manifest.images)
+            self._enrolment = Enrolment((self.at_opening if is_same else self.snapshot()).catalog)
+        new = self._enrolment.of(images, moves, old_ids, manifest.sources)
+        ids, log = self.logs.append(manifest.ids, "ids", new.ids), self.logs.append(manifest.images, "images", new.rows)
+        return replace(manifest, sources=new.sources, ids=ids, images=log), new.accept
 
     def _commit(self, manifest: Manifest) -> None:
         own_id = secrets.token_hex(8) if manifest.is_mirror else manifest.id  # it parts from its origin
-        self._install(replace(manifest, id=own_id, is_mirror=False, generation=self.manifest.generation + 1))
+        generation = self.manifest.generation + 1
+        self._install(replace(manifest, format=FORMAT, id=own_id, is_mirror=False, generation=generation))
 
     def _install(self, manifest: Manifest) -> None:
         self.changes.commit(encode_manifest(manifest))

@@ -16,6 +16,7 @@ from featshard.store import names as image_names
 from featshard.store.errors import AmbiguousNameError, NotFoundError
 from featshard.store.layout.locations import KEY, key_prefixes, record_keys
 from featshard.store.layout.manifest import Source
+from featshard.store.layout.slots import MOVED, Slots
 from featshard.store.layout.versions import Version
 
 NO_NUMBER = 2**64 - 1
@@ -25,7 +26,7 @@ _PIECE = 1 << 18
 _BACKSLASH = re.compile(r"\\(?!x[89a-f][0-9a-f])")  # but not that of `\xe9`, a byte of a name that is not UTF-8
 IMAGE = np.dtype(
     [
-        ("position", "<u4"),  # in the list of ids; a later entry for a position replaces an earlier one
+        ("slot", "<u4"),  # in the list of ids; a later entry for a slot replaces an earlier one
         ("source", "<u4"),
         ("id_hash", "<u8"),
         ("stem_hash", "<u8"),
@@ -66,11 +67,13 @@ def content_digest(data: bytes) -> bytes:
     return ContentHash(data).digest()
 
 
-def image_row(entry: ImageEntry, position: int, source: int) -> tuple[Any, ...]:
-    stem = image_names.stem(entry.id)
-    number = image_names.stem_number(stem)
-    lookups = (_hash(entry.id), _hash(stem), NO_NUMBER if number is None else number)
-    return (position, source, *lookups, entry.content, entry.boxes_digest, entry.stamp, entry.width, entry.height)
+def image_row(entry: ImageEntry, slot: int, source: int) -> tuple[Any, ...]:
+    held = (entry.content, entry.boxes_digest, entry.stamp, entry.width, entry.height)
+    return (slot, source, *_lookups(entry.id), *held)
+
+
+def moved_row(old_id: str, slot: int, new_slot: int) -> tuple[Any, ...]:
+    return (slot, MOVED, *_lookups(old_id), bytes(KEY.itemsize), 0, new_slot, 0, 0)
 
 
 def encode_ids(ids: Iterable[str]) -> bytes:
@@ -83,26 +86,46 @@ class Catalog:
         self._ends = _zero_bytes(ids).data
         self._sources = sources
         self._common_stems: dict[str, dict[str, list[int]]] = {}
-        rows = self._history = np.frombuffer(images, IMAGE)
-        if len(rows) > len(self):
-            latest = np.zeros(len(self), np.intp)
-            np.maximum.at(latest, rows["position"], np.arange(len(rows)))
-            rows = rows[latest]
-        self.rows: NDArray[Any] = rows
+        self.history: NDArray[Any] = np.frombuffer(images, IMAGE)
+        self.slots = Slots(self.history, len(self._ends))
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.slots.of_images)
+
+    @cached_property
+    def rows(self) -> NDArray[Any]:
+        """By position."""
+        return _taken(self.history, self.slots.image_rows)
+
+    def last_rows(self) -> NDArray[Any]:
+        """The history without the rows that later ones have replaced."""
+        return _taken(self.history, self.slots.last_rows)
 
     def id(self, position: int) -> str:
-        start = self._ends[position - 1] + 1 if position else 0
-        return self._ids[start : self._ends[position]].decode()
+        return self.id_in(self.slots.of_images[position])
+
+    def id_in(self, slot: int) -> str:
+        return self._ids[slice(*self.span_of(slot))].decode()
+
+    def span_of(self, slot: int) -> tuple[int, int]:
+        """Where a slot's id begins and ends in the log of ids."""
+        return self._ends[slot - 1] + 1 if slot else 0, self._ends[slot]
 
     def ids(self) -> Iterator[str]:
-        return map(self.id, range(len(self)))
+        return map(self.id_in, self.slots.of_images)
 
     def joined_ids(self) -> str:
         """Each ended by a zero character."""
-        return self._ids.decode()
+        return self._ids.decode() if len(self) == len(self.slots) else encode_ids(self.ids()).decode()
+
+    def old_ids(self) -> Iterator[tuple[str, int]]:
+        """Each id that an image had before it moved, with the image's position, in the order of their first use."""
+        for slot in np.sort(self.history["slot"][self.history["source"] == MOVED]).tolist():
+            if old_id := self.id_in(slot):
+                yield old_id, self.slots.positions[slot]
+
+    def first_id(self, position: int) -> str:
+        return self.id_in(self._first_slots[position]) or self.id(position)
 
     def entry(self, position: int) -> ImageEntry:
         _, source, _, _, _, content, boxes_digest, stamp, width, height = self.rows[position].item()
@@ -113,77 +136,95 @@ class Catalog:
         return record_keys(version, self.rows["content"][positions], self.rows["boxes_digest"][positions])
 
     def position(self, image_id: str) -> int | None:
-        """Where exactly this id is."""
-        for position in self._by_id.positions(_hash(image_id)):
-            if self.id(position) == image_id:
-                return position
+        """Where the image is that has exactly this id now."""
+        for slot in self.slots_with(image_id):
+            if self.slots.is_current(slot):
+                return self.slots.positions[slot]
         return None
 
+    def slots_with(self, image_id: str) -> list[int]:
+        """Those with exactly this id, whether as an image's present one or as an old one."""
+        return [slot for slot in self._slots(self._by_id, _hash(image_id)) if self.id_in(slot) == image_id]
+
     def resolve(self, name: str | int) -> int:
-        """Where the image with this id, file name, stem or COCO number is."""
-        if isinstance(name, str) and (position := self.position(name)) is not None:
-            return position
-        candidates = self._named(str(name))
+        """Where the image with this id, file name, stem or COCO number is, or else the one that had it last."""
+        slots = self.slots_with(name) if name and isinstance(name, str) else []
+        if len(slots) == 1:
+            return self.slots.positions[slots[0]]
+        fitting = self._closest(str(name), slots or self._slots_named(str(name)))
+        candidates = sorted({self.slots.positions[x] for x in list(filter(self.slots.is_current, fitting)) or fitting})
         if not candidates:
             raise NotFoundError(f"The store has no image {name!r}.")
         if len(candidates) > 1:
-            shown = ", ".join(map(self.id, sorted(candidates)[:CANDIDATES_SHOWN]))
+            shown = ", ".join(map(self.id, candidates[:CANDIDATES_SHOWN]))
             more = ", …" if len(candidates) > CANDIDATES_SHOWN else ""
             raise AmbiguousNameError(f"{name!r} fits {len(candidates)} images: {shown}{more}. Give the full id.")
         return candidates[0]
 
     def size_of(self, content: bytes) -> tuple[int, int] | None:
         """The width and height of any image that has, or once had, this content."""
-        for row in self._history[self._by_content.positions(int.from_bytes(content[:8], "little"))]:
+        for row in self.history[self._by_content.positions(int.from_bytes(content[:8], "little"))]:
             if row["content"].tobytes() == content:
                 return int(row["width"]), int(row["height"])
         return None
 
     def position_of_content(self, content: bytes) -> int | None:
         """Where an image is that has this content now."""
-        earlier = self._history["position"][self._by_content.positions(int.from_bytes(content[:8], "little"))]
-        return next((each for each in earlier.tolist() if self.rows["content"][each].tobytes() == content), None)
+        earlier = self.history["slot"][self._by_content.positions(int.from_bytes(content[:8], "little"))]
+        positions = (self.slots.positions[slot] for slot in earlier.tolist())
+        return next((each for each in positions if self.rows["content"][each].tobytes() == content), None)
 
-    def _named(self, name: str) -> list[int]:
+    def _closest(self, name: str, slots: list[int]) -> list[int]:
+        """Of several slots with one id, the image that has it now counts, or else the one that had it last."""
+        number = image_names.coco_number(name)
+        if len(slots) == 1 and number is not None and image_names.coco_number(self.id_in(slots[0])) == number:
+            return slots
+        by_id = {self.id_in(slot): slot for slot in sorted(slots, key=lambda slot: (self.slots.is_current(slot), slot))}
+        return [by_id[image] for image in image_names.closest(name, filter(None, by_id), image_names.Fit.NUMBER)]
+
+    def _slots_named(self, name: str) -> list[int]:
         """The index has stems as they are spelled, so letter case and extension must agree."""
         if (number := image_names.coco_number(name)) is not None:
-            positions = self._by_number.positions(number)
-            if len(positions) == 1 and image_names.coco_number(self.id(positions[0])) == number:
-                return positions
-        else:
-            last = image_names.file_name(_BACKSLASH.sub("/", name))
-            stems = {last, stem := image_names.stem(last), image_names.stem(stem)}
-            positions = [at for each in stems for at in self._with_stem(each, _last_folder(name))]
-        by_id = {self.id(position): position for position in positions}
-        return [by_id[image] for image in image_names.closest(name, by_id, image_names.Fit.NUMBER)]
+            return self._slots(self._by_number, number)
+        last = image_names.file_name(_BACKSLASH.sub("/", name))
+        stems = {last, stem := image_names.stem(last), image_names.stem(stem)}
+        return [slot for each in stems for slot in self._with_stem(each, _last_folder(name))]
 
     def _with_stem(self, stem: str, folder: str) -> list[int]:
         """A stem may be in thousands of folders, as a video frame's is. Then only those that `folder` can mean."""
         if not (folder and stem in self._common_stems):
-            positions = self._by_stem.positions(_hash(stem))
-            if not folder or len(positions) < _COMMON_FROM:
-                return positions
+            slots = self._slots(self._by_stem, _hash(stem))
+            if not folder or len(slots) < _COMMON_FROM:
+                return slots
             by_folder = defaultdict(list)
-            for position in positions:
-                by_folder[_last_folder(self.id(position))].append(position)
+            for slot in slots:
+                by_folder[_last_folder(self.id_in(slot))].append(slot)
             self._common_stems[stem] = by_folder
-        return [position for each in (folder, "") for position in self._common_stems[stem].get(each, ())]
+        return [slot for each in (folder, "") for slot in self._common_stems[stem].get(each, ())]
+
+    def _slots(self, column: "_SortedColumn", value: int) -> list[int]:
+        return [self.slots.of_last_rows[at] for at in column.positions(value)]
+
+    @cached_property
+    def _first_slots(self) -> list[int]:
+        positions, first = np.unique(self.slots.position_array, return_index=True)
+        return list(first[positions >= 0].tolist())
 
     @cached_property
     def _by_id(self) -> "_SortedColumn":
-        return _SortedColumn(self.rows["id_hash"])
+        return _SortedColumn(self.history["id_hash"][self.slots.last_rows])
 
     @cached_property
     def _by_stem(self) -> "_SortedColumn":
-        return _SortedColumn(self.rows["stem_hash"])
+        return _SortedColumn(self.history["stem_hash"][self.slots.last_rows])
 
     @cached_property
     def _by_content(self) -> "_SortedColumn":
-        return _SortedColumn(key_prefixes(self._history["content"]))
+        return _SortedColumn(key_prefixes(self.history["content"]))
 
     @cached_property
     def _by_number(self) -> "_SortedColumn":
-        return _SortedColumn(self.rows["number"])
+        return _SortedColumn(self.history["number"][self.slots.last_rows])
 
 
 class _SortedColumn:
@@ -207,6 +248,15 @@ def _zero_bytes(data: bytearray) -> NDArray[Any]:
     values, kind = np.frombuffer(data, np.uint8), np.min_scalar_type(len(data))
     pieces = (np.flatnonzero(values[at : at + _PIECE] == 0) + at for at in range(0, len(data) + 1, _PIECE))
     return np.concatenate([piece.astype(kind) for piece in pieces])
+
+
+def _taken(rows: NDArray[Any], which: NDArray[np.intp] | slice) -> NDArray[Any]:
+    return rows[which] if isinstance(which, slice) else rows.take(which)  # far quicker than indexing, with fields
+
+
+def _lookups(image_id: str) -> tuple[int, int, int]:
+    number = image_names.stem_number(stem := image_names.stem(image_id))
+    return _hash(image_id), _hash(stem), NO_NUMBER if number is None else number
 
 
 def _last_folder(name: str) -> str:

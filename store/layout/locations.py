@@ -19,13 +19,18 @@ class Locations:
     def __init__(self, log: bytearray, shards: Collection[int]) -> None:
         entries = np.frombuffer(log, LOCATION)
         listed = np.isin(entries["shard"], list(shards))
-        self.entries: NDArray[Any] = entries if listed.all() else entries[listed]
+        self.entries: NDArray[Any] = entries if listed.all() else entries.compress(listed)
         self._sorted_prefixes = np.sort(key_prefixes(self.entries["key"]))
 
     @cached_property
     def _order(self) -> NDArray[np.uint32]:
         has_ties = (self._sorted_prefixes[1:] == self._sorted_prefixes[:-1]).any()  # a stable sort is far slower
         return key_prefixes(self.entries["key"]).argsort(stable=bool(has_ties)).astype(np.uint32)
+
+    def counting_in(self, shard: int) -> NDArray[Any]:
+        """The entries of a shard that no later one replaces."""
+        places = np.flatnonzero(self.entries["shard"] == shard)
+        return self.entries.take(places[self.find(self.entries["key"][places]) == places])
 
     def count(self, keys: NDArray[Any]) -> int:
         """How many of these keys there are, judged by their first eight bytes. Far quicker than finding them."""

@@ -13,7 +13,8 @@ from xxhash import xxh3_64_hexdigest
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
 from featshard.store.layout.versions import Version
 
-FORMAT = 1
+FORMAT = 2
+FORMATS_READ = (1, 2)  # the first is the second without moves and removals
 MANIFEST = "manifest.json"
 SHARDS = "shards"
 INDEX = "index"
@@ -41,12 +42,13 @@ class Part(msgspec.Struct, frozen=True):
 Log = tuple[Part, ...]
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     records: int
     size: int
     checksum: str
     device: str
     precision: str
+    holds_removed: bool = False  # beside its `records`, until a removal has written it again
 
 
 def least_exact(precisions: Iterable[str]) -> str:
@@ -81,6 +83,9 @@ class Source(msgspec.Struct, frozen=True):
         return Path(os.fsdecode(unescaped)) if os.path.lexists(unescaped) else path
 
 
+NO_SOURCE = Source("", "")  # takes the place of one whose images were all removed
+
+
 class Manifest(msgspec.Struct, frozen=True, dict=True):
     format: int = FORMAT
     id: str = ""  # random; a mirror has its origin's
@@ -93,6 +98,8 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
     images: Log = ()
     failures: Log = ()
     series: dict[FileName, Series] = {}  # by version id
+    removals: int = 0  # how many there have been, which tells readers and caches to look for what has gone
+    is_erasing: bool = False  # the last removal has yet to erase its images from some files
 
     @property
     def state(self) -> tuple[str, int]:
@@ -148,8 +155,8 @@ def decode_manifest(text: bytes, store: str) -> Manifest:
     try:
         if text[:_HEAD_SIZE] != _HEAD % xxh3_64_hexdigest(text[_HEAD_SIZE:]).encode():
             raise DamagedStoreError(f"The manifest of {store} is damaged.")
-        if (found := msgspec.json.decode(text, type=_FormatOnly).format) != FORMAT:
-            raise FeatshardError(f"{store} has format {found}, and this featshard reads {FORMAT}. Upgrade it.")
+        if (found := msgspec.json.decode(text, type=_FormatOnly).format) not in FORMATS_READ:
+            raise FeatshardError(f"{store} has format {found}, and this featshard reads up to {FORMAT}. Upgrade it.")
         return msgspec.json.decode(text, type=Manifest)
     except msgspec.DecodeError as error:
         raise DamagedStoreError(f"The manifest of {store} is damaged.", f"is not valid: {error}") from None

@@ -43,10 +43,10 @@ class ShardWriter:
     def __init__(self, scratch: Path, version: Version, *, device: str, precision: str) -> None:
         self._path = scratch / f"{secrets.token_hex(8)}.lmdb"
         self._version = version
-        self._made_with = {"device": device, "precision": precision}
+        self._made_with = device, precision
         self._rows: dict[bytes, int] = {}
         described = hidden_in_json(msgspec.to_builtins(version))  # shards are served and copied as they are
-        meta = msgspec.json.encode({"format": FORMAT, "version": described, **self._made_with})
+        meta = msgspec.json.encode({"format": FORMAT, "version": described, "device": device, "precision": precision})
         # Longer than a page, so that LMDB writes it once and never moves it: see _locate.
         self._meta = meta.ljust(mmap.PAGESIZE + 1)
         self._waiting = [(META_KEY, self._meta)]
@@ -74,7 +74,7 @@ class ShardWriter:
             read_record(self._path, key, offset, size)
         with self._path.open("rb") as file:
             checksum = hashlib.file_digest(file, xxh3_64).hexdigest()
-        entry = Shard(len(self), self._path.stat().st_size, checksum, **self._made_with)
+        entry = Shard(len(self), self._path.stat().st_size, checksum, *self._made_with)
         return SealedShard(self._path, self._version.id, entry, locations)
 
     def _open(self, **options: Any) -> lmdb.Environment:

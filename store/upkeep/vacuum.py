@@ -1,6 +1,5 @@
 """Merges small shards and drops superseded records. Readers carry on meanwhile."""
 
-import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from featshard.store.backends.opening import Location
 from featshard.store.errors import NotFoundError
 from featshard.store.layout.manifest import Manifest, Series
-from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import recipe_settings
+from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
@@ -89,14 +88,8 @@ def rewrite_shards(
     failures: Sequence[Failure] = (),
 ) -> None:
     """Replace shards of one device and precision by a single one with the `kept` records of each."""
-    series = snapshot.manifest.series[version_id]
-    first = series.shards[next(iter(kept))]
-    merged = ShardWriter(writer.scratch, series.version, device=first.device, precision=first.precision)
-    locations = np.concatenate(list(kept.values())).tolist()
-    # Small records lie in LMDB's leaves, which every commit would copy if their keys came in any other order.
-    for location in sorted(locations, key=lambda each: each[0] if each[3] < mmap.PAGESIZE // 2 else b""):
-        merged.add(snapshot.read(version_id, location))
-    writer.publish([merged.seal()] if len(merged) else [], failures=failures, retire={version_id: kept.keys()})
+    shards = rewritten_shard(snapshot, version_id, kept, writer.scratch)
+    writer.publish(shards, failures=failures, retire={version_id: kept.keys()})
 
 
 def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]]:

@@ -189,7 +189,7 @@ print(store.batch(store.ids(), "regions")["count"].sum(), "torch" in sys.modules
     ("manifest", "message"),
     [
         (None, "not a feature store"),
-        (encode_manifest(Manifest(format=2)).decode(), "Upgrade"),
+        (encode_manifest(Manifest(format=3)).decode(), "Upgrade"),
         ('{"form', "damaged"),
         ("{}", "damaged"),
     ],
