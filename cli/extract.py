@@ -65,6 +65,10 @@ def _sides(context: click.Context, parameter: click.Parameter, value: str | None
 @click.option("--name", help="Begin new ids with this instead of the source folder's name.")
 @click.option("--replace", is_flag=True, help="Let images from another folder take over ids that the store has.")
 @click.option("--recompute", is_flag=True, help="Compute these images again, even if the store has their features.")
+@click.option(
+    "--from-list", type=PATH, metavar="FILE", help="Take only those images of the sources that this file names."
+)
+@click.option("--prune", is_flag=True, help="Remove from the store the images whose files have been deleted.")
 @json_option
 def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: Any) -> None:
     """Extract features from folders of images into a store.
@@ -72,10 +76,22 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
     Only what the store lacks is computed, so the same command resumes an interrupted job.
     An existing store remembers its models, so adding to it needs no option.
     """
-    from featshard.cli.terminal import conclude, terminal_reporter
+    from featshard.cli.terminal import conclude, say, say_list, terminal_reporter
     from featshard.pipelines import extract
 
     with terminal_reporter() as reporter:
         report = extract(sources, store, reporter=reporter, **options)
-    ids = f"New images {report.new:,}, replaced {report.replaced:,}."
+    if report.deleted:
+        outcome = "They were removed from the store." if report.pruned else "--prune removes them from the store."
+        say(f"Images whose files have been deleted: {len(report.deleted):,}. {outcome}", err=True)
+        say_list(report.deleted, err=True)
+    if report.out_of_reach:
+        say(
+            f"Images in missing, empty or unreadable folders: {len(report.out_of_reach):,}. They are never pruned, "
+            "since a disk may only be unmounted. If a folder is gone for good, give it to `featshard remove`:",
+            err=True,
+        )
+        say_list(sorted({f"{each.rpartition('/')[0]}/" for each in report.out_of_reach}), err=True)
+    moved = f", moved {report.moved:,}" if report.moved else ""
+    ids = f"New images {report.new:,}, replaced {report.replaced:,}{moved}."
     conclude(f"{ids} Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

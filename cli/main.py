@@ -12,6 +12,7 @@ COMMANDS = (
     "verify",
     "repair",
     "diff",
+    "remove",
     "vacuum",
     "import",
     "export",

@@ -31,6 +31,13 @@ class TerminalReporter(Reporter):
     def message(self, text: str) -> None:
         self._bar.console.out(plain(text), highlight=False)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For asking a question."""
+        self._bar.stop()
+        yield
+        self._bar.start()
+
     def count(self, activity: str, done: int) -> None:
         self.progress(activity, done, None)
 

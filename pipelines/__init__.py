@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from featshard.pipelines.exchange.importing import import_features as import_features
     from featshard.pipelines.exchange.own_features import add_features as add_features
     from featshard.pipelines.extraction.job import extract as extract
+    from featshard.pipelines.extraction.removing import remove as remove
     from featshard.pipelines.extraction.repairing import repair as repair
     from featshard.pipelines.reporting import Reporter as Reporter
     from featshard.pipelines.training.job import train as train
@@ -27,6 +28,7 @@ _MODULES = {
     "export_features": "exchange.exporting",
     "extract": "extraction.job",
     "import_features": "exchange.importing",
+    "remove": "extraction.removing",
     "repair": "extraction.repairing",
     "show": "viewing.show",
     "train": "training.job",

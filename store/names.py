@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
 
@@ -80,36 +80,40 @@ def closest(name: str, images: Iterable[str], loosest: Fit = Fit.EXTENSION) -> l
 
 
 class NameFinder:
-    """Finds the images that a file names. `source` says where `images` come from, for messages."""
+    """Finds the images that a file names. `source` says where `images` come from, for messages. `old_ids` are a
+    store's: one of them finds its image, unless an image's present id fits as well."""
 
-    def __init__(self, images: Collection[str], source: object, *, ignore_folders: bool = False) -> None:
-        self._images, self._source, self._ignore_folders = dict.fromkeys(images), source, ignore_folders
+    def __init__(
+        self,
+        images: Collection[str],
+        source: object,
+        *,
+        ignore_folders: bool = False,
+        old_ids: Mapping[str, str] | None = None,
+    ) -> None:
+        self._source, self._ignore_folders = source, ignore_folders
+        present = {image: image for image in images}
+        self._images = {old: image for old, image in (old_ids or {}).items() if image in present} | present  # by id
         self._found: dict[str, list[str]] = {}
 
     def find(self, name: str, asked_by: object) -> str | None:
-        found = [name] if name in self._images else self.fitting(name)
-        if not found and self._ignore_folders:
-            found = self._fitting_end(name)
-        if len(found) > 1:
-            raise AmbiguousNameError(
-                f"{asked_by}: {quoted(name)} fits {len(found)} images of {self._source}: "
-                f"{examples(found)}. Give enough of the path to tell them apart."
-            )
-        return found[0] if found else None
+        return None if (found := self._id_for(name, asked_by)) is None else self._images[found]
 
     def match(self, names: Iterable[str], asked_by: object) -> dict[str, list[str]]:
         """Each image's names. Of `1.jpg` and `1.png`, only the closer one gets an image that both would find."""
         claims = defaultdict(list)
+        matches: dict[str, list[str]] = defaultdict(list)
         for name in names:
-            if (image := self.find(name, asked_by)) is not None:
+            if (image := self._id_for(name, asked_by)) is not None:
                 claims[image].append(name)
         for image, rivals in claims.items():
             if len(rivals) > 1:
                 best = closest(image, rivals, Fit.NONE)
                 if any(fit(best[0], name) > Fit.CASE for name in best):
                     raise AmbiguousNameError(f"{asked_by}: {examples(best)} all fit {quoted(image)} of {self._source}.")
-                claims[image] = [name for name in rivals if fit(best[0], name) <= Fit.CASE]
-        return dict(claims)
+                rivals = [name for name in rivals if fit(best[0], name) <= Fit.CASE]
+            matches[self._images[image]] += rivals
+        return dict(matches)
 
     def folder_advice(self, unmatched: Iterable[str]) -> str:
         """A sentence for the end of a message, if only their folders keep some of these names from an image."""
@@ -122,21 +126,40 @@ class NameFinder:
         return ""
 
     def fitting(self, name: str) -> list[str]:
+        return [self._images[each] for each in self._fitting_ids(name)]
+
+    def _id_for(self, name: str, asked_by: object) -> str | None:
+        found = [name] if name in self._images else self._fitting_ids(name)
+        if not found and self._ignore_folders:
+            found = self._fitting_end(name)
+        if len(found) > 1:
+            raise AmbiguousNameError(
+                f"{asked_by}: {quoted(name)} fits {len(found)} images of {self._source}: "
+                f"{examples([self._images[each] for each in found])}. Give enough of the path to tell them apart."
+            )
+        return found[0] if found else None
+
+    def _fitting_ids(self, name: str) -> list[str]:
+        """One for each image."""
         if name not in self._found:
-            ends = list(_ends(_key(name)))
+            ends = list(path_ends(_key(name)))
             keys = [ends[0], *((end,) for end in ends[1:]), coco_number(name)]
-            self._found[name] = closest(name, (image for key in keys for image in self._index.get(key, ())))
+            found = closest(name, (image for key in keys for image in self._index.get(key, ())))
+            if len(found) > 1:
+                present = [each for each in found if self._images[each] == each]
+                found = present or list({self._images[each]: each for each in found}.values())
+            self._found[name] = found
         return self._found[name]
 
     def _fitting_end(self, name: str) -> list[str]:
-        return next(filter(None, map(self.fitting, _ends(as_path(name)))), [])
+        return next(filter(None, map(self._fitting_ids, path_ends(as_path(name)))), [])
 
     @cached_property
     def _index(self) -> dict[object, list[str]]:
         """By each end of an image's path, by the whole of it (in a tuple), and by its COCO number."""
         index: dict[object, list[str]] = defaultdict(list)
         for image in self._images:
-            for key in {*_ends(path := _key(image)), (path,), coco_number(image)} - {None}:
+            for key in {*path_ends(path := _key(image)), (path,), coco_number(image)} - {None}:
                 index[key].append(image)
         return index
 
@@ -161,6 +184,7 @@ def _key(name: str) -> str:
     return without_extension(without_extension(as_path(name).casefold()))  # `a.tif` is the stem of `a.tif.jpg`
 
 
-def _ends(path: str) -> Iterator[str]:
+def path_ends(path: str) -> Iterator[str]:
+    """The longest first."""
     parts = path.split("/")[1:][-_MOST_FOLDERS:]
     return ("/" + "/".join(parts[start:]) for start in range(len(parts)))

@@ -14,6 +14,7 @@ from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version
 from featshard.store.names import escaped
+from featshard.store.removal_watch import RemovalWatch
 from featshard.store.snapshot import Failure, Snapshot, folded, on_latest
 
 T = TypeVar("T")
@@ -29,9 +30,10 @@ class ImageInfo(NamedTuple):
 
 
 class FeatureStore:
-    """The images that a store held when it was opened, whatever is added meanwhile.
+    """The images that a store held when it was opened, whatever is added meanwhile, without those removed since.
 
     An image is named by its id, or by its file name, stem or COCO number where only one image fits.
+    The names that it had before its file was moved find it too.
     A group is named by its name, for its current version, or by a version's id.
     It is safe to share between threads, to fork and to pickle.
     """
@@ -39,6 +41,7 @@ class FeatureStore:
     def __init__(self, snapshot: Snapshot) -> None:
         self._opened = snapshot  # decides which images and versions there are
         self._files = snapshot  # says where their records lie, and moves on when vacuum has moved them
+        self._watch: RemovalWatch | None = None  # a job or a request that brings its own snapshot needs none
 
     @classmethod
     def open(
@@ -51,7 +54,9 @@ class FeatureStore:
     ) -> Self:
         """Open a folder, or the URL of `featshard serve`. For a URL, `token` defaults to FEATSHARD_TOKEN, and
         the folder `cache` keeps up to `cache_gigabytes` (20) of what has been fetched."""
-        return cls(on_latest(Snapshot(open_storage(location, token, cache, cache_gigabytes)), Snapshot.loaded))
+        store = cls(on_latest(Snapshot(open_storage(location, token, cache, cache_gigabytes)), Snapshot.loaded))
+        store._watch = RemovalWatch(store._opened)
+        return store
 
     @classmethod
     def of(cls, store: "Location | FeatureStore") -> "FeatureStore":
@@ -76,7 +81,8 @@ class FeatureStore:
         self.close()
 
     def __len__(self) -> int:
-        return len(self._catalog())
+        catalog, removed = self._present()
+        return len(catalog) - (0 if removed is None else int(removed.sum()))
 
     def __iter__(self) -> Iterator[str]:
         return self.ids()
@@ -116,25 +122,39 @@ class FeatureStore:
 
     def ids(self, group: str | None = None) -> Iterator[str]:
         """Every image's id, or only those that have `group`, in the order in which they were added."""
-        return self._catalog().ids() if group is None else map(self._catalog().id, self.positions(group).tolist())
+        catalog, removed = self._present()
+        return catalog.ids() if group is None and removed is None else map(catalog.id, self.positions(group).tolist())
+
+    def old_ids(self) -> dict[str, str]:
+        """For each id that an image gave up when its file was moved, and that no other has taken, its id now."""
+        catalog, removed = self._present()
+        return {
+            old_id: catalog.id(position)
+            for old_id, position in catalog.old_ids()
+            if (removed is None or not removed[position]) and catalog.position(old_id) is None
+        }
+
+    def first_id(self, image: ImageName) -> str:
+        """The id under which it was first stored. Sorting by this gives an order that no move changes."""
+        return self._catalog().first_id(self.position(image))
 
     def positions(self, group: str | None = None) -> NDArray[np.intp]:
         """The places in `ids()` of every image, or of those that have `group`."""
         if group is None:
-            return np.arange(len(self))
+            return self._still_there(np.arange(len(self._catalog())))
         keys = self._catalog().keys(self.version(group))
         places = self._following_files(group, lambda files, version_id: files.locations(version_id).find(keys))
-        return np.flatnonzero(places >= 0)
+        return self._still_there(np.flatnonzero(places >= 0))
 
     def position(self, image: ImageName) -> int:
-        return _resolve(self._catalog(), image)
+        return _resolve(*self._present(), image)
 
     def ids_at(self, positions: Iterable[int]) -> list[str]:
         return list(map(self._catalog().id, positions))
 
     def ids_containing(self, text: str) -> NDArray[np.intp]:
         """The positions of the ids that have this text, in whatever case."""
-        return np.flatnonzero(np.strings.find(self._opened.folded_ids, folded(text)) >= 0)
+        return self._still_there(np.flatnonzero(np.strings.find(self._opened.folded_ids, folded(text)) >= 0))
 
     def batch_bytes(self, images: Iterable[ImageName], group: str) -> int:
         """The most that `batch` would give, without reading it."""
@@ -146,8 +166,8 @@ class FeatureStore:
         return self._on_records(images, group, lambda files, version_id, at: int(at["rows"].max(initial=0)))
 
     def image(self, image: ImageName) -> ImageInfo:
-        catalog = self._catalog()
-        entry = catalog.entry(_resolve(catalog, image))
+        catalog, removed = self._present()
+        entry = catalog.entry(_resolve(catalog, removed, image))
         path = entry.source.path_of(entry.id)
         return ImageInfo(entry.id, entry.width, entry.height, path, entry.content)
 
@@ -171,11 +191,22 @@ class FeatureStore:
     def _on_records(self, images: Iterable[ImageName], group: str, work: Callable[[Snapshot, str, Any], T]) -> T:
         if isinstance(images, str):
             raise TypeError("batch() and get_many() take a list of images; get() takes one.")
-        catalog = self._catalog()
-        positions = [_resolve(catalog, image) for image in images]
+        catalog, removed = self._present()
+        positions = [_resolve(catalog, removed, image) for image in images]
         return self._following_files(
             group, lambda files, version_id: work(files, version_id, _locate(files, version_id, catalog, positions))
         )
+
+    def _present(self) -> tuple[Catalog, NDArray[np.bool_] | None]:
+        """The catalog, and which of its images have been removed since, if any."""
+        while True:
+            opened, catalog = self._opened, self._catalog()
+            if opened is self._opened:  # or else it was refreshed meanwhile
+                return catalog, self._watch.removed_from(opened) if self._watch else None
+
+    def _still_there(self, positions: NDArray[np.intp]) -> NDArray[np.intp]:
+        _, removed = self._present()
+        return positions if removed is None else positions[~removed[positions]]
 
     def _catalog(self) -> Catalog:
         while True:
@@ -198,8 +229,15 @@ class FeatureStore:
         return on_latest(known, attempt)
 
 
-def _resolve(catalog: Catalog, image: ImageName) -> int:
-    return catalog.resolve(escaped(image) if isinstance(image, str) else image)
+def _resolve(catalog: Catalog, removed: NDArray[np.bool_] | None, image: ImageName) -> int:
+    position = catalog.resolve(escaped(image) if isinstance(image, str) else image)
+    if removed is not None and removed[position]:
+        raise _was_removed(image)
+    return position
+
+
+def _was_removed(image: ImageName) -> NotFoundError:
+    return NotFoundError(f"The image {image!r} has been removed from the store.")
 
 
 def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[int]) -> NDArray[Any]:
@@ -208,7 +246,9 @@ def _locate(files: Snapshot, version_id: str, catalog: Catalog, positions: list[
     for index in np.flatnonzero(places < 0):
         # The file may have been edited since opening, and vacuum may have dropped the old record.
         image_id = catalog.id(positions[index])
-        places[index] = locations.find(files.catalog.keys(version, [files.catalog.resolve(image_id)]))[0]
+        if (position := files.catalog.position_since(catalog.slots.of_images[positions[index]], image_id)) is None:
+            raise _was_removed(image_id)
+        places[index] = locations.find(files.catalog.keys(version, [position]))[0]
         if places[index] < 0:
             if files.manifest.current[version.group] != version_id:
                 raise NotFoundError(f"{image_id} has no record in {version_id}, an earlier version of {version.group}.")

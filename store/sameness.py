@@ -30,8 +30,7 @@ def fingerprints(store: FeatureStore, ids: Iterable[str]) -> dict[str, bytes]:
 
 def _of_features(store: FeatureStore, images: Sequence[str], group: str) -> dict[str, bytes]:
     """Only for the few records that begin like another, so that the rest need not be read."""
-    positions = [store.position(image) for image in images]
-    starts = on_latest(store.snapshot, partial(_starts, store.version(group).id, positions))
+    starts = on_latest(store.snapshot, partial(_starts, store.version(group).id, images))
     counts = Counter(starts)
     return {
         image: xxh3_128_digest(store.get(image, group)["features"].tobytes())
@@ -40,7 +39,8 @@ def _of_features(store: FeatureStore, images: Sequence[str], group: str) -> dict
     }
 
 
-def _starts(version_id: str, positions: Sequence[int], snapshot: Snapshot) -> list[bytes]:
+def _starts(version_id: str, images: Sequence[str], snapshot: Snapshot) -> list[bytes]:
+    positions = list(map(snapshot.catalog.resolve, images))
     locations = snapshot.locations(version_id).entries[snapshot.places(version_id, positions)]
     digests: list[bytes] = []
     for first in range(0, len(locations), _IMAGES_AT_ONCE):

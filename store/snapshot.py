@@ -44,6 +44,7 @@ class Snapshot:
         self.storage = open_storage(location)
         self.location, self.manifest = self.storage.location, manifest or read_manifest(self.storage)
         self._locations: dict[str, Locations] = {}
+        self.storage.keep_to(self.manifest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.storage, self.manifest)
@@ -213,6 +214,10 @@ class Snapshot:
     @cached_property
     def _downloads(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory()
+
+
+def failure_lines(failures: Iterable[Failure]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(failures)
 
 
 def snapshot_if_any(location: Location) -> Snapshot | None:

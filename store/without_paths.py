@@ -4,8 +4,6 @@ They lie in the manifest, the log of failures, the description of a trained dete
 that the first release wrote. The first three are made anew. A shard keeps its size, and has them blanked out.
 """
 
-import hashlib
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,10 +17,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError
+from featshard.store.layout.attachments import without_paths
 from featshard.store.layout.copies import read_log
 from featshard.store.layout.hiding import HIDDEN, hidden_in_json, hidden_in_text, hidden_path
 from featshard.store.layout.manifest import Manifest, Part, Shard, encode_manifest, shard_file
-from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.snapshot import Failure, Snapshot, failure_lines
 
 Blank = tuple[int, int]  # the start and end in a shard of a path, with its quotes
 HEAD_BYTES = 320 << 10  # the metadata is written first, within four pages of at most 64 KiB, and this leaves it slack
@@ -96,7 +95,7 @@ class WithoutPaths:
     def _listing(self) -> Snapshot:
         manifest = msgspec.convert(hidden_in_json(msgspec.to_builtins(self.files.manifest)), Manifest)
         try:
-            lines = msgspec.json.Encoder().encode_lines(self.failures)
+            lines = failure_lines(self.failures)
             manifest = replace(manifest, failures=(self._part("failures", lines),) if lines else ())
         except DamagedStoreError:  # readers of features do not need them
             self._withheld.update(part.file for part in manifest.failures)
@@ -104,7 +103,7 @@ class WithoutPaths:
             for kind, part in series.attachments.items():
                 try:
                     if part not in self._attachments:
-                        self._attachments[part] = _hidden_in_tensors(bytes(read_log(self.files.storage, (part,))))
+                        self._attachments[part] = without_paths(bytes(read_log(self.files.storage, (part,))))
                     series.attachments[kind] = self._part(kind, made) if (made := self._attachments[part]) else part
                 except DamagedStoreError:
                     self._withheld.add(part.file)
@@ -142,19 +141,3 @@ def _blank_out(data: memoryview, offset: int, blanks: list[Blank]) -> None:
     for start, end in blanks:
         if (first := max(start, offset)) < (last := min(end, offset + len(data))):
             data[first - offset : last - offset] = b'"/"'.ljust(end - start)[first - start : last - start]
-
-
-def _hidden_in_tensors(content: bytes) -> bytes | None:
-    """A safetensors file whose JSON `description` has paths. It keeps its digest, which is in its version's recipe."""
-    size = int.from_bytes(content[:8], "little")
-    try:
-        metadata = (header := json.loads(content[8 : 8 + size]))["__metadata__"]
-        description = json.loads(metadata["description"])
-    except (ValueError, KeyError):  # another kind of file
-        return None
-    if (hidden := hidden_in_json(description)) == description:
-        return None
-    metadata |= {"description": json.dumps(hidden), "sha256": hashlib.sha256(content).hexdigest()}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text + content[8 + size :]

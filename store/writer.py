@@ -4,13 +4,12 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.backends.storage import Changes, Storage
 from featshard.store.errors import ConflictError, DamagedStoreError, NoStoreError
-from featshard.store.layout.catalog import ImageEntry
+from featshard.store.layout.catalog import Catalog, ImageEntry
 from featshard.store.layout.copies import intact_manifests, intact_parts, read_log
 from featshard.store.layout.enrolment import Enrolment
 from featshard.store.layout.logs import LogWriter
@@ -28,7 +27,7 @@ from featshard.store.layout.shards import SealedShard
 from featshard.store.layout.versions import Version, describe_differences
 from featshard.store.outputs import disown
 from featshard.store.rewriting import rewritten_shard
-from featshard.store.snapshot import Failure, Snapshot
+from featshard.store.snapshot import Failure, Snapshot, failure_lines
 
 LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
 
@@ -49,6 +48,7 @@ def open_writer(
         if intact != [newest] * len(storage.copies(MANIFEST)):
             changes.commit(encode_manifest(newest))
         writer = StoreWriter(storage, changes, newest)
+        writer.removal_was_interrupted = any(each.is_erasing for each in intact)
         if not newest.is_mirror:  # it follows its origin
             with suppress(DamagedStoreError, OSError):  # `repair` and `vacuum` must get in, to mend that
                 writer.finish_erasing()
@@ -69,13 +69,18 @@ class StoreWriter:
         self.storage, self.changes, self.manifest = storage, changes, manifest
         self.location = storage.location
         self.scratch, self.last_writer_was_killed = changes.scratch, changes.last_writer_was_killed
-        self.at_opening = self.snapshot()
+        self.at_opening, self.removal_was_interrupted = self.snapshot(), False
         self._enrolment: Enrolment | None = None
         self._declared: dict[str, tuple[Version, Mapping[str, bytes]]] = {}
         self.logs = LogWriter(storage, changes)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.storage, self.manifest)
+
+    def catalog(self) -> Catalog:
+        """As it is now. It is read again only if it has changed since opening."""
+        then, now = self.at_opening.manifest, self.manifest
+        return (self.at_opening if (then.ids, then.images) == (now.ids, now.images) else self.snapshot()).catalog
 
     def declare(
         self, version: Version, *, beside_others: bool = False, attachments: Mapping[str, bytes] | None = None
@@ -105,7 +110,7 @@ class StoreWriter:
             return
         manifest = self._with_shards(self.manifest, shards)
         manifest, taken = self._with_images(manifest, images, moves or {}, old_ids or {})
-        manifest = replace(manifest, failures=self.logs.append(manifest.failures, "failures", _lines(failures)))
+        manifest = replace(manifest, failures=self.logs.append(manifest.failures, "failures", failure_lines(failures)))
         for version_id, numbers in (retire or {}).items():
             series = manifest.series[version_id]
             kept = {number: shard for number, shard in series.shards.items() if number not in numbers}
@@ -114,7 +119,7 @@ class StoreWriter:
         taken()
 
     def replace_failures(self, failures: Iterable[Failure]) -> None:
-        self._commit(replace(self.manifest, failures=self.logs.append((), "failures", _lines(failures))))
+        self._commit(replace(self.manifest, failures=self.logs.append((), "failures", failure_lines(failures))))
 
     def make_current(self, version_id: str) -> None:
         group = self.manifest.series[version_id].version.group
@@ -168,7 +173,7 @@ class StoreWriter:
     def compact_index(self) -> None:
         """Write the index again without the entries that later ones have replaced."""
         snapshot, manifest = self.snapshot(), self.manifest
-        if len(rows := snapshot.catalog.last_rows().tobytes()) < sum(part.size for part in manifest.images):
+        if len(rows := snapshot.catalog.compacted().tobytes()) < sum(part.size for part in manifest.images):
             manifest = replace(manifest, images=self.logs.append((), "images", rows))
         for version_id, series in self.manifest.series.items():
             entries = snapshot.locations(version_id).entries.tobytes()
@@ -206,10 +211,7 @@ class StoreWriter:
         if not (images or moves):
             return manifest, lambda: None
         disown(path for image in images if (path := image.source.path_of(image.id)))
-        if self._enrolment is None:
-            then = self.at_opening.manifest
-            is_same = (then.ids, then.images) == (manifest.ids, manifest.images)
-            self._enrolment = Enrolment((self.at_opening if is_same else self.snapshot()).catalog)
+        self._enrolment = self._enrolment or Enrolment(self.catalog())
         new = self._enrolment.of(images, moves, old_ids, manifest.sources)
         ids, log = self.logs.append(manifest.ids, "ids", new.ids), self.logs.append(manifest.images, "images", new.rows)
         return replace(manifest, sources=new.sources, ids=ids, images=log), new.accept
@@ -229,10 +231,6 @@ class StoreWriter:
 
 def _with_series(manifest: Manifest, version_id: str, series: Series) -> Manifest:
     return replace(manifest, series={**manifest.series, version_id: series})
-
-
-def _lines(failures: Iterable[Failure]) -> bytes:
-    return msgspec.json.Encoder().encode_lines(failures)
 
 
 def _other_recipe(location: str, stored: Version, wanted: Version) -> ConflictError:

@@ -16,7 +16,7 @@ from featshard.captioner.data.unspaced import is_unspaced, spaced
 from featshard.captioner.data.vocabulary import Vocabulary, fitted_min_count
 from featshard.captioner.data.words import Caption, split_words
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.names import by_spelling
+from featshard.store.names import Fit, by_spelling, fit
 from featshard.store.sameness import fingerprints
 from featshard.store.wording import counted, examples
 
@@ -67,7 +67,7 @@ class MatchReport:
 
 @dataclass(frozen=True)
 class Dataset:
-    images: tuple[CaptionedImage, ...]  # sorted by id
+    images: tuple[CaptionedImage, ...]  # sorted by id; for an image that has moved, by its first
     split_source: SplitSource
     report: MatchReport
     remarks: tuple[str, ...] = ()  # on how the file was read
@@ -136,8 +136,8 @@ def load_dataset(
 
     split_of = by_name = {
         image_id: split
-        for image_id, names in sorted(matches.items())
-        if (split := _one_split(file, names, assignment.splits))
+        for image_id in sorted(sorted(matches), key=str if store is None else store.first_id)
+        if (split := _one_split(file, matches[image_id], assignment.splits))
     }
     if store is not None and not first_rules:
         split_of = without_leaks(by_name, assignment.source, fingerprints(store, by_name))
@@ -173,6 +173,6 @@ def load_dataset(
 
 def _one_split(file: CaptionFile, names: list[str], splits: dict[str, Split]) -> Split | None:
     found = {splits[name] for name in names if name in splits}
-    if len(found) > 1:
+    if len(found) > 1 and all(fit(names[0], name) <= Fit.CASE for name in names):
         raise FeatshardError(f"{file.path}: {examples(names)} are one image, but lie in different splits.")
-    return found.pop() if found else None
+    return max(found, key=SPLITS.index, default=None)  # copies become one image when all files but one are deleted

@@ -17,7 +17,8 @@ class Matches(NamedTuple):
 
 
 def match_images(file: CaptionFile, ids: Collection[str], store: FeatureStore | None, ignore_folders: bool) -> Matches:
-    finder = NameFinder(ids, "the store", ignore_folders=ignore_folders)
+    old_ids = None if store is None else store.old_ids()
+    finder = NameFinder(ids, "the store", ignore_folders=ignore_folders, old_ids=old_ids)
 
     def meaning(name: str) -> str:
         """The name as it is, unless the folder of the caption file tells more."""

@@ -50,7 +50,8 @@ def images_to_caption(
     if images:
         ids = list(dict.fromkeys(store.image(name).id for name in images))
     elif split:
-        wanted, finder = runs[0].splits()[split], NameFinder(available, store.location, ignore_folders=ignore_folders)
+        wanted = runs[0].splits()[split]
+        finder = NameFinder(available, store.location, ignore_folders=ignore_folders, old_ids=store.old_ids())
         matches = finder.match(wanted, runs[0].folder)
         if missing := sorted(set(wanted).difference(*matches.values())):
             raise FeatshardError(

@@ -63,7 +63,7 @@ def declared_names(
             raise FeatshardError(f"{file.path}: {format} cannot use the id {name!r}.")
         if names.setdefault(image, name) != name:
             raise FeatshardError(f"{file.path} gives {image} more than one id.")
-    finder = NameFinder(ids, store.location, ignore_folders=ignore_folders)
+    finder = NameFinder(ids, store.location, ignore_folders=ignore_folders, old_ids=store.old_ids())
     reasons = {each: f"the store has no features for {each}.{finder.folder_advice([each])}" for each in lacking}
     return names, [Failure(each, str(file.path), reason) for each, reason in reasons.items()]
 

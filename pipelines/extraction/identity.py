@@ -21,6 +21,7 @@ class Input(NamedTuple):
     file: FoundFile
     stored: ImageEntry | None  # what the store has under this id
     boxes: Boxes | None = None
+    content: bytes | None = None  # if the file has been read already
 
     @property
     def is_unchanged(self) -> bool:
@@ -86,14 +87,19 @@ def _stored_as(file: FoundFile, known: list[ImageEntry], sources_at: dict[str, l
     known.sort(key=lambda each: each.source.name != file.source.name)
     if unchanged := next((each for each in known if each.stamp == file.stamp), None):
         return unchanged
-
-    def may_be_a_card(source: Source) -> bool:
-        was_named = source.name != os.path.basename(source.folder) or len(sources_at[source.folder]) > 1
-        return file.has_chosen_name or was_named
-
-    editable = [each for each in known if each.source.name == file.source.name or not may_be_a_card(each.source)]
+    editable = [
+        each
+        for each in known
+        if each.source.name == file.source.name
+        or not may_be_a_card(each.source, sources_at[each.source.folder], file.has_chosen_name)
+    ]
     content = content_or_none(file.path) if len(editable) < len(known) else None
     return next((each for each in known if each.content == content), editable[0] if editable else None)
+
+
+def may_be_a_card(source: Source, at_its_folder: list[Source], has_chosen_name: bool) -> bool:
+    """Whether --name was ever given for its folder, or is given now."""
+    return has_chosen_name or source.name != os.path.basename(source.folder) or len(at_its_folder) > 1
 
 
 def _entry(catalog: Catalog, image_id: str) -> ImageEntry | None:

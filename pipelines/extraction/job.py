@@ -17,10 +17,14 @@ from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.execution.scheduler import MOST_ITEMS
 from featshard.pipelines.extraction import disk_space
 from featshard.pipelines.extraction.collector import collector_paused
+from featshard.pipelines.extraction.deleted import absent_images
 from featshard.pipelines.extraction.given_boxes import BoxSource, GivenBoxes, boxes_digest
 from featshard.pipelines.extraction.identity import Input, identify
 from featshard.pipelines.extraction.leftovers import is_obsolete, removed_if_left_empty
+from featshard.pipelines.extraction.listed import only_listed
+from featshard.pipelines.extraction.moves import follow_displaced, join_vanished
 from featshard.pipelines.extraction.planning import Cache, Plan, WorkItem
+from featshard.pipelines.extraction.removing import carry_out
 from featshard.pipelines.extraction.scanning import FoundFile, check_sources, printable, scan
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.paths import PathLike, user_path, user_paths
@@ -29,6 +33,7 @@ from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.shards import SealedShard
 from featshard.store.snapshot import Failure, snapshot_if_any
+from featshard.store.upkeep.removal import Removal
 from featshard.store.writer import StoreWriter, open_writer
 
 SAMPLES_PER_SOURCE = 3
@@ -44,6 +49,10 @@ class ExtractionReport:
     failures: list[Failure]
     new: int = 0  # of those extracted or cached, how many have an id that the store lacked
     replaced: int = 0  # and how many took the place of another picture under their id
+    moved: int = 0  # images that have another id now, since their files were moved or renamed
+    deleted: list[str] = dataclasses.field(default_factory=list)  # the ids of images whose files have been deleted
+    pruned: int = 0  # how many of those were removed
+    out_of_reach: list[str] = dataclasses.field(default_factory=list)  # their folder is missing, empty or unreadable
 
 
 def extract(
@@ -70,6 +79,8 @@ def extract(
     name: str | None = None,
     replace: bool = False,
     recompute: bool = False,
+    from_list: PathLike | None = None,
+    prune: bool = False,
     reporter: Reporter | None = None,
 ) -> ExtractionReport:
     """Add the features of every image under `sources` to `store`, computing only what it lacks.
@@ -79,6 +90,8 @@ def extract(
     and keeps the finished work.
     """
     started, reporter = time.monotonic(), reporter or Reporter()
+    if prune and from_list is not None:
+        raise FeatshardError("--prune compares the store with whole folders, so it cannot go with --from-list.")
     paths, resources = user_paths(sources), Resources(device, precision, workers, address)
     settings = ModelSettings(
         preset=preset,
@@ -95,6 +108,7 @@ def extract(
         attributes=None if attributes is None else read_words(attributes, "attributes"),
     )
     files, given_boxes = find_images(paths, name), None if boxes is None else GivenBoxes(boxes, ignore_folders)
+    files, unlisted = (files, []) if from_list is None else only_listed(files, from_list, ignore_folders)
     stored = snapshot_if_any(store)
     existing = Existing.in_store(stored) if stored else Existing()
     recipe = make_recipe(settings, existing)
@@ -104,10 +118,11 @@ def extract(
         if version.group not in recipe.versions:
             reporter.message(f"New images get no {version.group}. That group was made {existing.obstacle(version)}.")
     with nullcontext() if stored else removed_if_left_empty(store):
-        report = extract_by_recipe(
-            recipe, paths, files, store, resources, reporter, given_boxes, replace=replace, recompute=recompute
-        )
-    return dataclasses.replace(report, seconds=time.monotonic() - started)
+        whole = paths if from_list is None else []
+        options = {"replace": replace, "recompute": recompute, "prune": prune}
+        report = extract_by_recipe(recipe, whole, files, store, resources, reporter, given_boxes, name, **options)
+    failures = report.failures + unlisted
+    return dataclasses.replace(report, failed=len(failures), failures=failures, seconds=time.monotonic() - started)
 
 
 def find_images(paths: Sequence[Path], name: str | None) -> list[FoundFile]:
@@ -127,11 +142,13 @@ def extract_by_recipe(
     resources: Resources,
     reporter: Reporter,
     given_boxes: GivenBoxes | None = None,
+    name: str | None = None,
     *,
     replace: bool = False,
     recompute: bool = False,
+    prune: bool = False,
 ) -> ExtractionReport:
-    """`files` are those that were found under `paths`."""
+    """`files` has all that were found under `paths`."""
     started = time.monotonic()
     with open_writer(store, create=True) as writer:
         for version in recipe.versions.values():
@@ -143,6 +160,7 @@ def extract_by_recipe(
         cache = Cache(
             writer.at_opening, recipe.versions, float32_only=resources.precision == "float32", recompute=recompute
         )
+        displaced = follow_displaced(inputs, writer, reporter)
         with closing(Plan(inputs, writer.at_opening, recipe.versions, cache)) as plan:
             run = _Extraction(writer, recipe, plan, reporter)
             run.forget_failures(inputs, paths)
@@ -152,8 +170,25 @@ def extract_by_recipe(
                     ShardJob(needed, resources.device, resources.precision, writer.scratch, _samples(inputs)), resources
                 )
             run.publish()
-    seconds, changes = time.monotonic() - started, (len(plan.new), len(plan.replaced))
-    return ExtractionReport(plan.extracted, plan.cached, len(plan.failures), seconds, plan.failures, *changes)
+        found = {each.id for each in inputs}
+        vanished = join_vanished(writer, found, {failure.id for failure in plan.failures}, plan.new)
+        deleted, out_of_reach = absent_images(writer.catalog(), writer.manifest.sources, paths, name, found)
+        if prune and deleted:
+            snapshot = writer.snapshot()
+            carry_out(Removal(snapshot, set(map(snapshot.catalog.resolve, deleted))), writer, reporter)
+    return ExtractionReport(
+        extracted=plan.extracted,
+        cached=plan.cached,
+        failed=len(plan.failures),
+        seconds=time.monotonic() - started,
+        failures=plan.failures,
+        new=len(plan.new.difference(vanished.values())),
+        replaced=len(plan.replaced.difference(vanished.values())),
+        moved=len(displaced) + len(vanished),
+        deleted=deleted,
+        pruned=len(deleted) if prune else 0,
+        out_of_reach=out_of_reach,
+    )
 
 
 class _Extraction:

@@ -1,7 +1,7 @@
 """Decides what each input still needs, and keeps the account of what became of it."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -97,8 +97,7 @@ class Plan:
         self._sort(unchanged)
         changed = [each for each in inputs if not each.is_unchanged]
         self._unread = len(changed)
-        chunks = (changed[start : start + HASHING_CHUNK] for start in range(0, len(changed), HASHING_CHUNK))
-        self._hashed = map_ahead(_hash_files, chunks, threads=HASHING_THREADS, ahead=HASHING_THREADS)
+        self._hashed = hashed_in_chunks(changed)
 
     @property
     def settled(self) -> int:
@@ -195,13 +194,19 @@ def _keys(subjects: Sequence[Subject], version: Version) -> NDArray[Any]:
     return record_keys(version, contents, np.array([digest for _, digest in subjects], np.uint64))
 
 
+def hashed_in_chunks(inputs: Sequence[Input]) -> Generator[list[tuple[Input, bytes | str]], None, None]:
+    """Each with its content, or the reason why it has none."""
+    chunks = (inputs[start : start + HASHING_CHUNK] for start in range(0, len(inputs), HASHING_CHUNK))
+    return map_ahead(_hash_files, chunks, threads=HASHING_THREADS, ahead=HASHING_THREADS)
+
+
 def _hash_files(inputs: Sequence[Input]) -> list[tuple[Input, bytes | str]]:
     return [(each, _content_or_reason(each)) for each in inputs]
 
 
 def _content_or_reason(each: Input) -> bytes | str:
     try:
-        return each.file.error or content_digest(read_image_file(each.file.path))
+        return each.file.error or each.content or content_digest(read_image_file(each.file.path))
     except ImageError as error:
         return str(error)
 

@@ -39,6 +39,11 @@ def id_under(source: Source, path: str) -> str:
     return f"{source.name}/{path.removeprefix(source.folder).lstrip('/')}"
 
 
+def source_of(folder: Path, name: str | None) -> Source:
+    own_name = os.path.basename(os.path.abspath(folder)) or "root"
+    return Source(name or printable(own_name), printable(os.path.realpath(folder)))
+
+
 def check_sources(sources: Sequence[Path], name: str | None) -> None:
     if not sources:
         raise FeatshardError("Give at least one folder or image.")
@@ -70,9 +75,7 @@ def _files(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
     links: deque[_Folder] = deque()
     for given in sources:
         folder = given if given.is_dir() else given.parent
-        real_folder = os.path.realpath(folder)
-        own_name = os.path.basename(os.path.abspath(folder)) or "root"
-        source = Source(name or printable(own_name), printable(real_folder))
+        real_folder, source = os.path.realpath(folder), source_of(folder, name)
         if given.is_dir():
             yield from _walk(_Folder(real_folder, os.path.abspath(folder), source), visited, links)
         else:

@@ -19,6 +19,7 @@ from featshard.extract.images import ImageError, suffix_of
 from featshard.extract.recipe import Existing, recipe_of
 from featshard.extract.settings import MovedWeights
 from featshard.pipelines.execution.tasks import Task, Worker
+from featshard.pipelines.extraction.kept_uploads import INBOX, SOURCE_NAME, work_folder
 from featshard.pipelines.extraction.planning import WorkItem
 from featshard.pipelines.extraction.scanning import file_stamp, printable
 from featshard.pipelines.extraction.shard_job import ShardJob
@@ -33,8 +34,6 @@ from featshard.store.snapshot import Snapshot
 from featshard.store.upkeep.transfer import copy_images
 from featshard.store.writer import StoreWriter, open_writer
 
-SOURCE_NAME = "uploads"
-WORK = ".featshard"
 READERS_SECONDS = 60  # how long an answer may still be reading the inbox
 
 
@@ -67,7 +66,7 @@ def open_uploads(
     manifest = Snapshot(root).manifest
     if manifest.is_mirror or not manifest.current:
         raise FeatshardError(f"{root} takes no uploads: it is {'a mirror' if manifest.is_mirror else 'empty'}.")
-    work = Path(os.path.realpath(folder), WORK, manifest.id)
+    work = work_folder(Path(os.path.realpath(folder)), manifest)
     work.mkdir(parents=True, exist_ok=True)
     with exclusively(work / "lock", f"Another service keeps its uploads in {folder}."):
         uploads = Uploads(root, work, moved, device, precision)
@@ -81,7 +80,7 @@ class Uploads:
     """For one thread at a time."""
 
     def __init__(self, root: Path, work: Path, moved: MovedWeights, device: Device, precision: Precision) -> None:
-        self.scratch, self._inbox, self._root = work / "scratch", work / "inbox", root
+        self.scratch, self._inbox, self._root = work / "scratch", work / INBOX, root
         self._folder, self._moved, self._runtime = work.parents[1], moved, (device, precision)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()

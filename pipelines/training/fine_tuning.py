@@ -73,7 +73,8 @@ def learned_from(run: Run, store: FeatureStore) -> set[bytes]:
     """The contents of all that the run was trained on. Runs of version 0.1 kept only their images' ids."""
     contents = run.trained_on()
     if contents is None:
-        contents = {store.image(image).digest for image in set(run.splits()["train"]).intersection(store.ids())}
+        stored = {*store.ids(), *store.old_ids()}
+        contents = {store.image(image).digest for image in stored.intersection(run.splits()["train"])}
     concepts = concept_recipe(run)
     return contents.union(concepts.learned_from() if concepts else ())
 

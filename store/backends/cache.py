@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,10 +11,15 @@ from featshard.store.errors import FeatshardError
 DEFAULT_GIGABYTES = 20.0
 FILE_NAME = "featshard-cache.sqlite"
 WAIT_SECONDS = 300
+_FILLER_BYTES = 64 << 20
+
+
+def cache_key(store_id: str, checksum: str, offset: int) -> str:
+    return f"{store_id}/{checksum}@{offset}"
 
 
 class Cache:
-    """Keys are made of checksums, so one cache can serve several stores. Callers check what they get."""
+    """One cache can serve several stores. Callers check what they get."""
 
     def __init__(self, folder: Path, gigabytes: float | None) -> None:
         if gigabytes is not None and not gigabytes > 0:
@@ -40,6 +45,27 @@ class Cache:
                     database.execute("insert or replace into blobs values (?, ?)", (key, data))
             database.execute("commit")
 
+    def erase_others(self, store_id: str, removals: int, checksums: Collection[str]) -> None:
+        """Once for each removal from a store, overwrite what came from any of its files but these."""
+        with self._faults_as_warnings(), closing(self._connect()) as database:
+            database.execute("create table if not exists removals (store text primary key, count integer)")
+            done = "select 1 from removals where store = ? and count >= ?"
+            if database.execute(done, (store_id, removals)).fetchone():
+                return
+            database.execute("pragma secure_delete = on")
+            database.execute("begin immediate")
+            # Free pages hold what made room for others. A blob of their size takes them, and is erased with the rest.
+            (free,) = database.execute("select freelist_count * page_size from pragma_freelist_count, pragma_page_size")
+            for start in range(0, free[0], _FILLER_BYTES):
+                size = min(_FILLER_BYTES, free[0] - start)
+                database.execute("insert or replace into blobs values (?, zeroblob(?))", (f"filler@{start}", size))
+            for (key,) in database.execute("select key from blobs").fetchall():
+                owner, _, checksum = key.rpartition("@")[0].rpartition("/")
+                if not owner or (owner == store_id and checksum not in checksums):  # version 0.1 noted no owner
+                    database.execute("delete from blobs where key = ?", (key,))
+            database.execute("insert or replace into removals values (?, ?)", (store_id, removals))
+            database.execute("commit")
+
     def _make_room(self, database: sqlite3.Connection, size: int) -> None:
         # One page more, for the key.
         used = "select (page_count - freelist_count + 1) * page_size"
@@ -51,7 +77,7 @@ class Cache:
     def _connect(self) -> sqlite3.Connection:
         """Anew each time, which is cheap, and safe across threads and forks."""
         database = sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None)
-        for setting in ("synchronous = off", "secure_delete = off", "page_size = 16384"):
+        for setting in ("synchronous = off", "secure_delete = fast", "page_size = 16384"):
             database.execute(f"pragma {setting}")
         database.execute("create table if not exists blobs (key text unique, data blob)")
         return database

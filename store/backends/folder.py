@@ -69,7 +69,7 @@ class Folder(Storage):
     def stamp(self) -> object:
         for name in copies(MANIFEST):
             with suppress(FileNotFoundError):
-                status = self.path(name).stat()
+                status = os.stat(f"{self.location}/{name}")  # for every read, so without a Path
                 return status.st_ino, status.st_ctime_ns, status.st_size
         return None
 

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 import urllib3
+from xxhash import xxh3_64_intdigest
 
 from featshard.store.backends import protocol
 from featshard.store.backends.cache import Cache
@@ -44,6 +45,10 @@ class Service(RemoteStorage):
     def read(self, name: str) -> bytes:
         return self._ask(protocol.MANIFEST_ROUTE)
 
+    def stamp(self) -> object:
+        """Asked only once, so that a reader with a cache does not wait for a service that is down."""
+        return xxh3_64_intdigest(self._ask(protocol.MANIFEST_ROUTE, patiently=False))
+
     def changed_checksums(self) -> dict[str, str]:
         words = self._ask(protocol.CHECKSUMS_ROUTE).decode().split()
         return dict(zip(words[::2], words[1::2], strict=True))
@@ -60,11 +65,11 @@ class Service(RemoteStorage):
                 ends = spans["size"].cumsum().tolist()
                 yield from (body[start:end] for start, end in zip([0, *ends], ends, strict=False))
 
-    def _ask(self, route: str, body: bytes | None = None) -> bytes:
+    def _ask(self, route: str, body: bytes | None = None, *, patiently: bool = True) -> bytes:
         if not (self._token and self._token.isascii() and self._token.isprintable()):
             raise ServiceError(f"{self.location} needs a token. Set {TOKEN_VARIABLE}, or pass token= in Python.")
         method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {self._token}"}
-        for pause in (0, *self._pauses):
+        for pause in (0, *self._pauses) if patiently else (0,):
             time.sleep(pause)
             try:  # without redirects: the token goes to the address that the user gave, and nowhere else
                 response = _pool(os.getpid()).request(

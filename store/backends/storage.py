@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from featshard.store.errors import DIFFERS, DamagedStoreError, FeatshardError
-from featshard.store.layout.manifest import MANIFEST, copies
+from featshard.store.layout.manifest import MANIFEST, Manifest, copies
 
 T = TypeVar("T")
 TRIES = 3
@@ -25,6 +25,7 @@ class Storage(ABC):
     """It can be shared between threads, forked and pickled. A lost or unreadable file raises `self.damaged(…)`."""
 
     location: str
+    seconds_between_looks = 0.0  # of an open reader at `stamp`, to learn of removals
 
     @abstractmethod
     def read(self, name: str) -> bytes:
@@ -53,6 +54,9 @@ class Storage(ABC):
     def stamp(self) -> object:
         """Changes when the manifest does."""
         return self.read(MANIFEST)
+
+    def keep_to(self, manifest: Manifest) -> None:  # noqa: B027
+        """Told of each manifest that is used, so that a cache can drop what has been removed."""
 
     def path(self, name: str) -> Path | None:
         """Where the file is, if it is on this machine."""

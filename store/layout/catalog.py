@@ -95,11 +95,18 @@ class Catalog:
     @cached_property
     def rows(self) -> NDArray[Any]:
         """By position."""
-        return _taken(self.history, self.slots.image_rows)
+        which = self.slots.image_rows
+        return self.history[which] if isinstance(which, slice) else self.history.take(which)  # quicker than indexing
 
-    def last_rows(self) -> NDArray[Any]:
-        """The history without the rows that later ones have replaced."""
-        return _taken(self.history, self.slots.last_rows)
+    def compacted(self) -> NDArray[Any]:
+        """The last row for each slot and content. A removal needs an image's earlier digests, to erase them too."""
+        if isinstance(self.slots.last_rows, slice):
+            return self.history
+        slots, contents = self.history["slot"], key_prefixes(self.history["content"])
+        order = np.lexsort((contents, slots))
+        is_last = np.ones(len(order), bool)
+        is_last[:-1] = (np.diff(slots[order]) != 0) | (np.diff(contents[order]) != 0)
+        return self.history.take(np.sort(order[is_last]))
 
     def id(self, position: int) -> str:
         return self.id_in(self.slots.of_images[position])
@@ -127,6 +134,11 @@ class Catalog:
     def first_id(self, position: int) -> str:
         return self.id_in(self._first_slots[position]) or self.id(position)
 
+    def sources(self) -> tuple[Source, ...]:
+        """Those that an image has now."""
+        counts = np.bincount(self.history["source"][self.slots.image_rows])
+        return tuple(self._sources[number] for number in np.flatnonzero(counts).tolist())
+
     def entry(self, position: int) -> ImageEntry:
         _, source, _, _, _, content, boxes_digest, stamp, width, height = self.rows[position].item()
         return ImageEntry(self.id(position), self._sources[source], content, stamp, width, height, boxes_digest)
@@ -141,6 +153,10 @@ class Catalog:
             if self.slots.is_current(slot):
                 return self.slots.positions[slot]
         return None
+
+    def position_since(self, slot: int, image_id: str) -> int | None:
+        """Where an image is that had this slot and id in an earlier catalog."""
+        return self.slots.positions[slot] if slot in self.slots_with(image_id) else self.position(image_id)
 
     def slots_with(self, image_id: str) -> list[int]:
         """Those with exactly this id, whether as an image's present one or as an old one."""
@@ -248,10 +264,6 @@ def _zero_bytes(data: bytearray) -> NDArray[Any]:
     values, kind = np.frombuffer(data, np.uint8), np.min_scalar_type(len(data))
     pieces = (np.flatnonzero(values[at : at + _PIECE] == 0) + at for at in range(0, len(data) + 1, _PIECE))
     return np.concatenate([piece.astype(kind) for piece in pieces])
-
-
-def _taken(rows: NDArray[Any], which: NDArray[np.intp] | slice) -> NDArray[Any]:
-    return rows[which] if isinstance(which, slice) else rows.take(which)  # far quicker than indexing, with fields
 
 
 def _lookups(image_id: str) -> tuple[int, int, int]:

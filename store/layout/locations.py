@@ -30,7 +30,8 @@ class Locations:
     def counting_in(self, shard: int) -> NDArray[Any]:
         """The entries of a shard that no later one replaces."""
         places = np.flatnonzero(self.entries["shard"] == shard)
-        return self.entries.take(places[self.find(self.entries["key"][places]) == places])
+        counting: NDArray[Any] = self.entries[places[self.find(self.entries["key"][places]) == places]]
+        return counting
 
     def count(self, keys: NDArray[Any]) -> int:
         """How many of these keys there are, judged by their first eight bytes. Far quicker than finding them."""
@@ -65,6 +66,13 @@ def record_keys(version: Version, contents: NDArray[Any], boxes_digests: NDArray
     halves = contents.copy().view("<u8").reshape(-1, 2)
     halves[:, 0] ^= boxes_digests
     return halves.view(KEY).ravel()
+
+
+def among(keys: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.bool_]:
+    """`np.isin`, which is slow on whole keys, for those few whose first eight bytes are there."""
+    found = np.isin(key_prefixes(keys), key_prefixes(wanted))
+    found[found] = np.isin(keys[found], wanted)
+    return found
 
 
 def key_prefixes(keys: NDArray[Any]) -> NDArray[np.uint64]:

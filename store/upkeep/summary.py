@@ -46,7 +46,7 @@ def _summarise(snapshot: Snapshot) -> StoreSummary:
         format=manifest.format,
         images=len(snapshot.catalog),
         bytes=sum(version.bytes for version in versions.values()),
-        sources=manifest.sources,
+        sources=snapshot.catalog.sources(),
         groups={group: versions.pop(version_id) for group, version_id in manifest.current.items()},
         other_versions=list(versions.values()),
         failures=snapshot.failures(),

@@ -61,6 +61,19 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
+def traces(root, *wanted):
+    """The names of the files under `root` that have any of these bytes."""
+    files = {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    return [str(path.relative_to(root)) for path, content in files.items() if any(each in content for each in wanted)]
+
+
+def marks_of(seed):
+    """Bytes by which a content can be found: its digest, also as text, and its features."""
+    digest, regions, grid = content_digest(b"%d" % seed), arrays_of(seed), arrays_of(seed, GRID)["features"]
+    features = regions["features"].tobytes()
+    return digest[:8], digest[8:], digest.hex().encode(), features[:32], features[-32:], grid[grid != 0].tobytes()
+
+
 def assert_holds(store, seeds, versions=(REGIONS, GRID)):
     for version in versions:
         for name, seed in seeds.items():

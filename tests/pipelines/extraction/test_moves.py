@@ -1,0 +1,157 @@
+import shutil
+from unittest import mock
+
+import pytest
+from click.testing import CliRunner
+
+from featshard.captioner.data import load_dataset
+from featshard.cli.main import main
+from featshard.pipelines import remove
+from featshard.pipelines.extraction import job
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.upkeep.vacuum import vacuum
+from tests.support.folders import extract_seeds, move, without_networks, write_files
+from tests.support.stores import assert_holds, marks_of, traces
+
+FILES = {"photos/a.jpg": 1, "photos/b.jpg": 2, "photos/sub/c.jpg": 3}
+
+
+@pytest.fixture
+def home(tmp_path):
+    write_files(tmp_path, FILES)
+    sync(tmp_path)
+    return tmp_path
+
+
+def sync(home, *folders, **options):
+    return extract_seeds([home / each for each in folders or ["photos"]], home / "store", **options)
+
+
+def assert_lists(home, files, old_ids=None):
+    store = FeatureStore.open(home / "store")
+    assert (list(store), store.old_ids()) == (list(files), old_ids or {})
+    assert_holds(store, files | {old: files[new] for old, new in store.old_ids().items()})
+
+
+def test_a_renamed_file_keeps_its_place_and_its_old_names(home):
+    move(home, "photos/a.jpg", "photos/new/x.jpg")
+    report = sync(home)
+    assert (report.moved, report.new, report.extracted, report.deleted) == (1, 0, 0, [])
+    move(home, "photos/new/x.jpg", "photos/y.jpg")
+    sync(home)
+    vacuum(home / "store")
+    files = {"photos/y.jpg": 1, "photos/b.jpg": 2, "photos/sub/c.jpg": 3}
+    assert_lists(home, files, dict.fromkeys(["photos/a.jpg", "photos/new/x.jpg"], "photos/y.jpg"))
+    assert {FeatureStore.open(home / "store").image(name).id for name in ("a", "x.jpg", "new/x")} == {"photos/y.jpg"}
+    move(home, "photos/y.jpg", "photos/a.jpg")
+    sync(home)
+    assert_lists(home, FILES, dict.fromkeys(["photos/new/x.jpg", "photos/y.jpg"], "photos/a.jpg"))
+
+
+def test_a_renamed_top_folder_with_copies_in_it(home):
+    write_files(home, twins := {"photos/sub/a.jpg": 1, "photos/twin.jpg": 1})
+    sync(home)
+    move(home, "photos", "pictures")
+    assert sync(home, "pictures").moved == 5
+    renamed = {name: name.replace("photos", "pictures") for name in FILES | twins}
+    assert_lists(home, {renamed[name]: seed for name, seed in (FILES | twins).items()}, renamed)
+    assert FeatureStore.open(home / "store").image("b.jpg").path == home / "pictures/b.jpg"
+
+
+@pytest.mark.parametrize("as_on_a_mac", [False, True])
+def test_decomposed_and_composed_accents(tmp_path, as_on_a_mac):
+    write_files(tmp_path, {(old := "photos/cafe\u0301.jpg"): 1})
+    sync(tmp_path)
+    move(tmp_path, old, new := "photos/caf\xe9.jpg")
+    if as_on_a_mac:  # where the old spelling still opens the file, but is not listed
+        (tmp_path / old).hardlink_to(tmp_path / new)
+    sync(tmp_path, new)
+    assert_lists(tmp_path, {new: 1}, {old: new})
+
+
+def test_old_ids_follow_the_picture_through_a_swap_a_chain_and_a_new_file(home):
+    move(home, "photos/a.jpg", "photos/x.jpg")
+    sync(home)
+    write_files(home, {"photos/x.jpg": 2, "photos/b.jpg": 1})
+    assert sync(home).moved == 2
+    assert_lists(home, {"photos/b.jpg": 1, "photos/x.jpg": 2, "photos/sub/c.jpg": 3}, {"photos/a.jpg": "photos/b.jpg"})
+    write_files(home, {"photos/z.jpg": 2, "photos/x.jpg": 1, "photos/b.jpg": 4})
+    report = sync(home)
+    assert (report.moved, report.new, report.replaced, report.extracted) == (2, 1, 0, 1)
+    files = {"photos/x.jpg": 1, "photos/z.jpg": 2, "photos/sub/c.jpg": 3, "photos/b.jpg": 4}
+    assert_lists(home, files, {"photos/a.jpg": "photos/x.jpg"})
+
+
+def test_removing_a_name_twice_does_not_hit_the_image_that_had_it_before(home):
+    move(home, "photos/a.jpg", "photos/x.jpg")
+    sync(home)
+    write_files(home, {"photos/a.jpg": 9})
+    sync(home)
+    assert remove(home / "store", "photos/a.jpg").removed == ["photos/a.jpg"]
+    with pytest.raises(FeatshardError, match="has no image"):
+        remove(home / "store", "photos/a.jpg")
+    assert traces(home / "store", b"photos/a.jpg", *marks_of(9)) == []
+    assert_lists(home, {"photos/x.jpg": 1, "photos/b.jpg": 2, "photos/sub/c.jpg": 3})
+
+
+def test_a_copy_is_another_image_until_the_first_file_goes(home):
+    write_files(home, {"backup/a.jpg": 1})
+    assert sync(home, "backup").moved == 0
+    (home / "captions.csv").write_text("image,caption,split\nphotos/a.jpg,a dog,test\nbackup/a.jpg,a pup,train\n")
+    (home / "photos/a.jpg").unlink()
+    assert sync(home, "backup").moved == 1
+    (image,) = load_dataset(home / "captions.csv", store=FeatureStore.open(home / "store")).images
+    assert (image.id, image.split, image.texts) == ("backup/a.jpg", "test", ("a dog", "a pup"))
+
+
+def test_the_next_run_finishes_a_move_that_was_interrupted(home):
+    move(home, "photos/a.jpg", "photos/x.jpg")
+    with mock.patch.object(job, "join_vanished", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        sync(home)
+    assert sync(home, prune=True).pruned == 0
+    assert_lists(home, {"photos/x.jpg": 1, "photos/b.jpg": 2, "photos/sub/c.jpg": 3}, {"photos/a.jpg": "photos/x.jpg"})
+
+
+def test_deleted_files_are_reported_and_only_pruned_on_request(home):
+    (home / "photos/a.jpg").unlink()
+    assert sync(home, "photos/sub", "photos/b.jpg", prune=True).deleted == []
+    with without_networks():
+        said = CliRunner().invoke(main, ["extract", str(home / "photos"), "-o", str(home / "store")]).stderr
+    assert "deleted: 1. --prune removes them from the store.\n  photos/a.jpg" in said
+    assert_lists(home, FILES)
+    report = sync(home, ".", prune=True)
+    assert (report.deleted, report.pruned) == (["photos/a.jpg"], 1)
+    assert traces(home / "store", b"a.jpg", *marks_of(1)) == []
+
+
+@pytest.mark.parametrize("state", ["missing", "empty", "dangling", "unreadable"])
+@pytest.mark.parametrize("folder", ["photos/sub", "photos"])
+def test_a_folder_that_may_only_be_unmounted_is_never_pruned(home, folder, state):
+    shutil.rmtree(home / folder)
+    write_files(home, {"other/d.jpg": 4} | ({f"{folder}/.not-mounted": 0} if state == "empty" else {}))
+    if state in ("dangling", "unreadable"):  # a link to itself cannot be read even by root
+        (home / folder).symlink_to(home / ("nowhere" if state == "dangling" else folder))
+    report = sync(home, ".", prune=True)
+    assert (report.deleted, report.out_of_reach) == ([], [name for name in FILES if name.startswith(folder)])
+    assert_holds(FeatureStore.open(home / "store"), FILES)
+
+
+def test_the_photographs_of_an_earlier_card_are_not_pruned(tmp_path):
+    write_files(tmp_path, {"card/1.jpg": 1, "card/2.jpg": 2})
+    sync(tmp_path, "card", name="may")
+    shutil.rmtree(tmp_path / "card")
+    write_files(tmp_path, {"card/3.jpg": 3})
+    assert [sync(tmp_path, "card", name=name, prune=True).deleted for name in ("june", None)] == [[], []]
+
+
+def test_a_list_chooses_among_the_sources(tmp_path):
+    write_files(tmp_path, FILES | {"photos/sub/d.jpg": 4})
+    (listing := tmp_path / "list.txt").write_text(f"a.jpg\nsub/c\n{tmp_path}/photos/sub/d.jpg\nother/b.jpg\n")
+    report = sync(tmp_path, from_list=listing, name="mine")
+    assert ([each.id for each in report.failures], report.failed) == (["other/b.jpg"], 1)
+    assert_lists(tmp_path, {"mine/a.jpg": 1, "mine/sub/c.jpg": 3, "mine/sub/d.jpg": 4})
+    with pytest.raises(FeatshardError, match="cannot go with --from-list"):
+        sync(tmp_path, from_list=listing, prune=True)
+    listing.write_text("z.jpg")
+    with pytest.raises(FeatshardError, match="names no file"):
+        sync(tmp_path, from_list=listing)
