@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from featshard.pipelines.captioning.job import caption as caption
     from featshard.pipelines.concepts.training import train_concepts as train_concepts
     from featshard.pipelines.concepts.writing import borrow_concepts as borrow_concepts
+    from featshard.pipelines.exchange.copying import copy as copy
     from featshard.pipelines.exchange.exporting import export_features as export_features
     from featshard.pipelines.exchange.importing import import_features as import_features
+    from featshard.pipelines.exchange.linking import link as link
     from featshard.pipelines.exchange.own_features import add_features as add_features
     from featshard.pipelines.extraction.job import extract as extract
     from featshard.pipelines.extraction.removing import remove as remove
@@ -25,9 +27,11 @@ _MODULES = {
     "add_features": "exchange.own_features",
     "borrow_concepts": "concepts.writing",
     "caption": "captioning.job",
+    "copy": "exchange.copying",
     "export_features": "exchange.exporting",
     "extract": "extraction.job",
     "import_features": "exchange.importing",
+    "link": "exchange.linking",
     "remove": "extraction.removing",
     "repair": "extraction.repairing",
     "show": "viewing.show",

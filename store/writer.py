@@ -101,13 +101,17 @@ class StoreWriter:
         retire: Mapping[str, Collection[int]] | None = None,
         moves: Mapping[str, str] | None = None,
         old_ids: Mapping[str, Sequence[str]] | None = None,
+        are_copies: bool = False,
     ) -> None:
         """Add shards, images and failures, and remove the shards to `retire` by version, all at once.
 
         `moves` says which id each image that gives up its own has from now on: one among `images`, or a stored one.
-        `old_ids` are those that any of `images` had in another store, first to last."""
+        `old_ids` are those that any of `images` had in another store, first to last.
+        If they `are_copies` from another store, their files are not looked at."""
         if not (shards or images or failures or retire or moves):
             return
+        if images and not are_copies:
+            disown(path for image in images if (path := image.source.path_of(image.id)))
         manifest = self._with_shards(self.manifest, shards)
         manifest, taken = self._with_images(manifest, images, moves or {}, old_ids or {})
         manifest = replace(manifest, failures=self.logs.append(manifest.failures, "failures", failure_lines(failures)))
@@ -120,6 +124,13 @@ class StoreWriter:
 
     def replace_failures(self, failures: Iterable[Failure]) -> None:
         self._commit(replace(self.manifest, failures=self.logs.append((), "failures", failure_lines(failures))))
+
+    def replace_attachments(self, version_id: str, attachments: Mapping[str, bytes]) -> None:
+        series = self.manifest.series[version_id]
+        stored = {name: read_log(self.storage, (part,)) for name, part in series.attachments.items()}
+        if parts := {name: self.logs.whole(name, data) for name, data in attachments.items() if data != stored[name]}:
+            series = replace(series, attachments=series.attachments | parts)
+            self._commit(_with_series(self.manifest, version_id, series))
 
     def make_current(self, version_id: str) -> None:
         group = self.manifest.series[version_id].version.group
@@ -210,7 +221,6 @@ class StoreWriter:
         """The function is for when the manifest has been committed."""
         if not (images or moves):
             return manifest, lambda: None
-        disown(path for image in images if (path := image.source.path_of(image.id)))
         self._enrolment = self._enrolment or Enrolment(self.catalog())
         new = self._enrolment.of(images, moves, old_ids, manifest.sources)
         ids, log = self.logs.append(manifest.ids, "ids", new.ids), self.logs.append(manifest.images, "images", new.rows)

@@ -75,6 +75,7 @@ def test_the_reader_installs_small_and_reads_a_served_store(tmp_path):
             assert "5 images" in run("featshard", "info", location)
             assert "all intact" in run("featshard", "verify", location)
         assert "5 images" in run("featshard", "mirror", service.url, "-o", "mirror")
+        assert "5 images" in run("featshard", "copy", service.url, "-o", "copy")
     assert "a run of cfg" in run("featshard", "info", ROOT / "tests/fixtures/format-1/run")
     assert "train-concepts" in run("featshard", "--help")
 

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from featshard.extract.producer import Network, Producer
 from featshard.extract.weights import ModelFile
+from featshard.store.layout.attachments import ATTACHMENT
 from featshard.store.layout.locations import KEY
 from featshard.store.layout.versions import VARIABLE, Field, Version, group_name, scored_ids
 from featshard.store.snapshot import Snapshot
@@ -17,7 +18,6 @@ from featshard.store.snapshot import Snapshot
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
 
-ATTACHMENT = "concept-detector"
 NOUN, ADJECTIVE = "noun", "adjective"
 PARTS_OF_SPEECH = "parts_of_speech"
 KEPT = 50

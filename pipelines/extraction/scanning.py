@@ -44,11 +44,15 @@ def source_of(folder: Path, name: str | None) -> Source:
     return Source(name or printable(own_name), printable(os.path.realpath(folder)))
 
 
+def check_name(name: str | None) -> None:
+    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
+        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
+
+
 def check_sources(sources: Sequence[Path], name: str | None) -> None:
     if not sources:
         raise FeatshardError("Give at least one folder or image.")
-    if name is not None and (not name.strip("/") or name != name.strip("/") or not name.isprintable()):
-        raise FeatshardError(f"--name {name!r} cannot begin an id. Give a folder-like name, such as 2026/photos.")
+    check_name(name)
     for source in sources:
         if not source.exists():
             raise FeatshardError(f"{printable(str(source))} does not exist.")

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from featshard.store.layout.hiding import hidden_in_json
 from featshard.store.layout.locations import KEY, among
+from featshard.store.layout.versions import group_name
+
+ATTACHMENT = "concept-detector"
+Folds = dict[bytes, int]  # by the content of each training image: the fold that did not see it
 
 
 def without_paths(content: bytes) -> bytes | None:
@@ -29,6 +33,35 @@ def without_images(content: bytes, digests: NDArray[Any]) -> bytes | None:
     if not (found := among(learned_from, digests)).any():
         return None
     learned_from[found] = bytes(KEY.itemsize)
+    return _closed(header, tensors, content)
+
+
+def folds_of(content: bytes) -> Folds:
+    header, tensors = _opened(content)
+    digests, folds = (tensors[slice(*header[name]["data_offsets"])] for name in ("learned_from", "folds"))
+    return dict(zip(np.frombuffer(digests, KEY).tolist(), folds, strict=True))
+
+
+def with_folds(content: bytes, folds: Folds) -> bytes:
+    """With exactly these training images."""
+    if folds == folds_of(content):
+        return content
+    (header, tensors), joined = _opened(content), bytearray()
+    new = {"learned_from": b"".join(folds), "folds": bytes(folds.values())}
+    for name in sorted(header.keys() - {"__metadata__"}, key=lambda name: header[name]["data_offsets"]):
+        start = len(joined)
+        joined += new.get(name, tensors[slice(*header[name]["data_offsets"])])
+        header[name] |= {"data_offsets": [start, len(joined)]} | ({"shape": [len(new[name])]} if name in new else {})
+    return _closed(header, joined, content)
+
+
+def for_set(content: bytes, feature_set: str | None) -> bytes:
+    """For the same features under another set's name."""
+    header, tensors = _opened(content)
+    description = json.loads(header["__metadata__"]["description"])
+    for kind, version in description["inputs"].items():
+        version["group"] = group_name(feature_set, kind)
+    header["__metadata__"]["description"] = json.dumps(description)
     return _closed(header, tensors, content)
 
 

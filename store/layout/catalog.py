@@ -76,6 +76,10 @@ def moved_row(old_id: str, slot: int, new_slot: int) -> tuple[Any, ...]:
     return (slot, MOVED, *_lookups(old_id), bytes(KEY.itemsize), 0, new_slot, 0, 0)
 
 
+def id_hashes(ids: Iterable[str]) -> NDArray[np.uint64]:
+    return np.fromiter(map(_hash, ids), np.uint64)
+
+
 def encode_ids(ids: Iterable[str]) -> bytes:
     return "".join(f"{image_id}\0" for image_id in ids).encode()
 

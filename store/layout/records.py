@@ -28,6 +28,11 @@ def encode(key: bytes, fields: Sequence[Field], arrays: Mapping[str, NDArray[Any
     return Record(key, _checksum(key, body) + body, rows)
 
 
+def with_key(record: Record, key: bytes) -> Record:
+    body = record.data[CHECKSUM_SIZE:]
+    return Record(key, _checksum(key, body) + body, record.rows)
+
+
 def is_intact(key: bytes, data: bytes | memoryview) -> bool:
     return data[:CHECKSUM_SIZE] == _checksum(key, memoryview(data)[CHECKSUM_SIZE:])
 

@@ -24,14 +24,14 @@ class Slots:
         self.of_images: Sequence[int] = range(count)  # by position
         self.of_last_rows: Sequence[int] = range(count)
         self.positions: Sequence[int] = range(count)  # by slot; -1 if its image was removed
-        slots = history["slot"]
-        if len(slots) == count and (slots == np.arange(count, dtype=slots.dtype)).all():
+        slots, sources = history["slot"], history["source"]
+        if len(slots) == count and (slots == np.arange(count, dtype=slots.dtype)).all() and MOVED not in sources:
             return
         latest = np.full(count, -1, np.intp)
         np.maximum.at(latest, slots, np.arange(len(slots)))
         used = np.flatnonzero(latest >= 0)
         self.last_rows, images, owners = latest[used], used, np.arange(count)
-        if len(moved := used[(history["source"] == MOVED)[self.last_rows]]):
+        if len(moved := used[(sources == MOVED)[self.last_rows]]):
             owners[moved] = history["stamp"][latest[moved]]
             for _ in range(count.bit_length()):  # each round halves every chain of moves
                 owners[moved] = owners[owners[moved]]

@@ -1,0 +1,90 @@
+"""Finds what keeps stores from joining. The first share is the target's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featshard.store.errors import ConflictError
+from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.upkeep.copy.shares import Share
+from featshard.store.wording import counted, examples
+
+AS_ANOTHER_SET = "copy that store on its own with --set NAME, which keeps its features beside the others"
+
+
+def current_versions(shares: Sequence[Share]) -> dict[str, Version]:
+    """For each group, the one recipe that the copy will give all of its images by."""
+    current: dict[str, tuple[Version, Share]] = {}
+    for index, share in enumerate(shares):
+        for group, version in share.current.items():
+            first, owner = current.setdefault(group, (version, share))
+            if first.id == version.id:
+                _check_names(first, owner, version, share)
+            elif _supersedes(share, version, first, shares[:index]):
+                current[group] = version, share
+            elif not _supersedes(owner, first, version, [share]):
+                raise _other_recipe(first, owner, version, share, shares[0])
+    return {group: version for group, (version, _) in current.items()}
+
+
+def _supersedes(share: Share, version: Version, earlier: Version, others: Sequence[Share]) -> bool:
+    """As when concepts were trained after the last copy: it has moved on from `earlier`, for all that had that."""
+    if not {earlier.id, version.id} <= share.versions.keys():
+        return False
+    covered = share.records(version.id)["key"]
+    return all(
+        np.isin(each.records(earlier.id)["key"], covered).all() for each in others if earlier.id in each.versions
+    )
+
+
+def _check_names(first: Version, owner: Share, second: Version, share: Share) -> None:
+    if first.names != second.names:
+        raise ConflictError(
+            f"The {first.group} of {owner.snapshot.location} and of {share.snapshot.location} have other names for "
+            f"their labels. Leave the group out with --features, or {AS_ANOTHER_SET}."
+        )
+
+
+def _other_recipe(first: Version, owner: Share, second: Version, share: Share, target: Share) -> ConflictError:
+    here, there = owner.snapshot.location, share.snapshot.location
+    clash = f"The {first.group} of {here} and of {there} were made by different recipes."
+    if first.kind == "concepts" and ("inputs" in first.recipe or "inputs" in second.recipe):
+        groups = dict.fromkeys(group for each in (owner, share) for group in each.current if group != first.group)
+        of_set = f" --set {first.feature_set}" if first.feature_set else ""
+        return ConflictError(
+            f"{clash}\nCopy with --features {','.join(groups)}. Then give all images one detector's concepts with "
+            f"`featshard borrow-concepts {target.snapshot.location} --from "
+            f"{here if 'inputs' in first.recipe else there}{of_set}`, or train a new one with `train-concepts`."
+        )
+    differences = describe_differences(first.recipe, second.recipe, "in the first", "in the second")
+    return ConflictError(f"{clash}{differences}\nLeave the group out with --features, or {AS_ANOTHER_SET}.")
+
+
+def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
+    """Where one id stands for different pictures or given boxes, refuse; or else leave it to the last source."""
+    owners = np.repeat(np.arange(len(shares)), [len(share.positions) for share in shares])
+    starts = np.cumsum([0, *(len(share.positions) for share in shares)])
+    hashes, beaten = _column(shares, "id_hash"), np.zeros(len(owners), bool)
+    order = hashes.argsort(stable=True)
+    for field, what in (("content", "pictures"), ("boxes_digest", "given boxes")):
+        values = _column(shares, field)
+        rivals = order if field == "content" else order[(values[order] != 0) & ~beaten[order]]
+        last = rivals[hashes[rivals].searchsorted(hashes[rivals], "right") - 1]
+        differs = values[rivals] != values[last]
+        if differs.any() and not may_replace:
+            clashing = np.unique(last[differs])
+            ids = [shares[owners[at]].entry(at - int(starts[owners[at]])).id for at in clashing[:3].tolist()]
+            here, there = (shares[int(owners[each[differs][0]])].snapshot.location for each in (rivals, last))
+            raise ConflictError(
+                f"{here} and {there} have different {what} under {counted(len(clashing), 'id')}, such as "
+                f"{examples(ids)}.\nKeep both by copying the second store on its own with --name NEW, which "
+                "puts NEW/ before its ids, or take the second store's with --replace."
+            )
+        beaten[rivals[differs]] = True
+    return [share.only(~lost) for share, lost in zip(shares, np.split(beaten, starts[1:-1]), strict=True)]
+
+
+def _column(shares: Sequence[Share], field: str) -> NDArray[Any]:
+    return np.concatenate([share.rows[field] for share in shares])
