@@ -18,6 +18,7 @@ from featshard.store.formats import IMPORT_FORMATS
 @click.option("--labels", type=PATH, metavar="DIR", help="For lxmert: objects_vocab.txt and attributes_vocab.txt.")
 @click.option("--captions", type=PATH, metavar="FILE", help="Turn this Karpathy or COCO file's ids into file names.")
 @column_options
+@click.option("--images", type=PATH, metavar="DIR", help="Link the features to the photographs in this folder.")
 @click.option("--name", help="Begin the ids with this.")
 @click.option("--replace", is_flag=True, help="Let these rows take over ids that the store has.")
 @json_option
@@ -28,4 +29,5 @@ def command(files: tuple[Path, ...], store: Path, as_json: bool, **options: Any)
 
     with terminal_reporter() as reporter:
         report = import_features(files, store, reporter=reporter, **options)
-    conclude(f"Imported {report.imported:,}, cached {report.cached:,}", report, as_json)
+    linked = f", linked {report.linked:,}" if options["images"] else ""
+    conclude(f"Imported {report.imported:,}, cached {report.cached:,}{linked}", report, as_json)

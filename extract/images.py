@@ -130,6 +130,15 @@ def decoded(data: bytes, enough_side: int | None = None) -> Iterator[Image.Image
             rgb.close()
 
 
+def upright_size(data: bytes) -> tuple[int, int]:
+    """That of what `decoded` gives. A JPEG's header is enough for it."""
+    with _as_image_error(), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        if image.format in ("JPEG", "MPO"):
+            return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
+    with decoded(data) as image:
+        return image.size
+
+
 @contextmanager
 def _as_image_error(pixels: int = 0) -> Iterator[None]:
     try:

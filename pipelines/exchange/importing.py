@@ -9,7 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from featshard.pipelines.exchange.imported_layout import conformed, imported_versions
-from featshard.pipelines.exchange.mixing import refuse_another_network
+from featshard.pipelines.exchange.linking import link
+from featshard.pipelines.exchange.mixing import UNKNOWN_DETECTOR, refuse_another_network
 from featshard.pipelines.extraction.scanning import check_sources, printable
 from featshard.pipelines.paths import PathLike, user_path, user_paths
 from featshard.pipelines.reporting import Reporter
@@ -23,9 +24,10 @@ from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.shards import ShardWriter
-from featshard.store.layout.versions import Version
+from featshard.store.layout.versions import IMPORTED, Version
 from featshard.store.names import as_path, file_name
 from featshard.store.snapshot import Failure, snapshot_if_any
+from featshard.store.wording import examples
 from featshard.store.writer import StoreWriter, open_writer
 
 ROWS_SAMPLED = 15
@@ -43,6 +45,7 @@ class ImportReport:
     seconds: float = 0
     failures: list[Failure] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)  # the kinds of array, column and file that were not used
+    linked: int = 0  # to photographs
 
 
 def import_features(
@@ -55,6 +58,7 @@ def import_features(
     captions: PathLike | None = None,
     image_column: str | None = None,
     caption_column: str | None = None,
+    images: PathLike | Sequence[PathLike] | None = None,
     name: str | None = None,
     replace: bool = False,
     reporter: Reporter | None = None,
@@ -63,10 +67,10 @@ def import_features(
     A row that cannot be read is listed in the report, and the others are kept."""
     started, report, reporter = time.monotonic(), ImportReport(), reporter or Reporter()
     paths = [_with_att(path) for path in user_paths(files)]
-    check_sources(paths, name)
+    check_sources([*paths, *user_paths(images or [])], name)
     pass_over = partial(_note, report.passed_over, reporter)
     samples, rows = _sampled(paths[0], format, pass_over)
-    versions = imported_versions(samples, detector or "unknown", None if labels is None else user_path(labels))
+    versions = imported_versions(samples, detector or UNKNOWN_DETECTOR, None if labels is None else user_path(labels))
     if snapshot_if_any(store) is None:  # one that exists may know more labels
         _fitting(paths[0], samples, versions)
     declared = {} if captions is None else _declared_names(captions, image_column, caption_column)
@@ -88,6 +92,12 @@ def import_features(
                 reporter.count("Importing", report.imported + report.cached + report.failed)
             job.publish()
         job.forget_mended_failures()
+    if images:
+        linking = link(store, images, name=name, reporter=reporter)
+        report.linked, report.failed = linking.linked, report.failed + linking.failed
+        report.failures += linking.failures
+        if linking.not_found:
+            reporter.message(f"Found no photograph for {examples(linking.not_found)}.")
     report.seconds = time.monotonic() - started
     return report
 
@@ -139,6 +149,8 @@ class _Import:
             for each in others
             if each.group not in versions and each.kind != "concepts"
         }
+        imported = (each.version for each in snapshot.manifest.series.values() if IMPORTED in each.version.recipe)
+        self._has_imported = [snapshot.has_records([version]) for version in imported]
         self._seen: dict[str, bytes | None] = {}  # each id's digest, unless it was never decoded
         self._begin_shards()
 
@@ -148,7 +160,10 @@ class _Import:
             printable(f"{source.name}/{each}" if source.name else each) for each in (image, file_name(image))
         )
         position = self._catalog.position(short) if is_declared and short != whole else None
-        return short if position is not None and self._catalog.entry(position).source == source else whole
+        if position is not None and self._catalog.entry(position).source == source:
+            return short
+        # One that has been linked has its photograph's id.
+        return self._catalog.id(self._catalog.resolve(whole)) if self._catalog.slots_with(whole) else whole
 
     def take(self, row: Row, image_id: str, source: Source) -> None:
         try:
@@ -213,6 +228,10 @@ class _Import:
         if stored and stored.source.imported and agrees:  # it joins the groups that the image has
             size = (stored.width, stored.height) if features.size == UNKNOWN_SIZE else features.size
             entry = ImageEntry(image_id, source, stored.content, row.stamp, *size)
+        elif stored and agrees and any(has[position] for has in self._has_imported):  # and stays linked
+            if features.size not in (UNKNOWN_SIZE, (stored.width, stored.height)):
+                raise RowError(f"it is for another size than the {stored.width}×{stored.height} of {image_id}")
+            entry = stored
         elif stored:
             if lost := [group for group, has in self._other_groups.items() if has[position]]:
                 raise RowError(
@@ -221,7 +240,7 @@ class _Import:
             if not self._replace:
                 raise RowError(f"the store has other features for {image_id}; --name keeps both, --replace takes these")
         self._seen[image_id] = digest
-        self._entries.append(entry)
+        self._entries += [entry] if entry != stored else []
         for group, version in () if is_same else self._versions.items():
             self._shards[group].add(records.encode(entry.content, version.fields, groups[group]))
         return not is_same

@@ -25,7 +25,7 @@ def original_photo(
 ) -> Iterator[Image.Image]:
     """Only ever the very file that the features were made from, unless they were imported."""
     if (path := moved_to or info.path) is None:
-        raise FeatshardError(f"{info.id} was imported, so the store does not know its photograph.")
+        raise FeatshardError(f"{info.id} was imported, and has no photograph until `featshard link` gives it one.")
     try:
         data = read_image_file(path)
         if info.path and content_digest(data) != info.digest:

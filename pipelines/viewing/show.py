@@ -30,7 +30,9 @@ def show(
     features, place = FeatureStore.open(store), user_path(output)
     info, moved_to = features.image(image), None if original is None else user_path(original)
     if not (path := moved_to or info.path):
-        raise FeatshardError(f"{info.id} was imported without its photograph. Give the file with --original.")
+        raise FeatshardError(
+            f"{info.id} was imported without its photograph. Run `featshard link`, or give --original."
+        )
     if place.exists() and path.exists() and place.samefile(path):
         raise FeatshardError(f"{place} is the original photograph. Write the picture somewhere else.")
     if Image.registered_extensions().get(place.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
