@@ -79,6 +79,8 @@ def searching(root: Path) -> Figures:
 def changing(root: Path, images: int, width: int) -> Figures:
     """On a copy made of hard links, which leaves the original as it was."""
     shutil.rmtree(home := root.parent / "changing", ignore_errors=True)
+    yield command("`copy`", "copy", root, "-o", home / "copied")
+    shutil.rmtree(home / "copied")
     copy = shutil.copytree(root, home / "store", copy_function=os.link)
     yield command(
         "`extract`, nothing new", "extract", root.parent / "photos", "-o", copy, *generated_stores.EXTRACT_OPTIONS
