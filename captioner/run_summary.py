@@ -26,6 +26,7 @@ class RunSummary:
     model: dict[str, Any]
     schedule: dict[str, Any]
     seed: int
+    origin: run_folder.Origin | None  # the run that it was fine-tuned from
     words: int
     images: dict[str, int]  # by split
     epochs: dict[str, int]  # that have ended, by stage
@@ -48,6 +49,7 @@ def summarise_run(folder: Path) -> RunSummary:
         model=stored["model"],
         schedule=stored["schedule"],
         seed=description.seed,
+        origin=description.origin,
         words=len(description.words),
         images={split: len(images) for split, images in splits.items()},
         epochs=dict(Counter(each.stage for each in history)),

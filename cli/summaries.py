@@ -47,6 +47,8 @@ def say_run(run: "RunSummary", verbose: bool) -> None:
         ("vocabulary", counted(run.words, "word")),
         ("epochs", ", ".join(epochs)),
     ]
+    if run.origin:
+        rows.append(("started from", run.origin.folder))
     if best := run.best:
         when = f"{STAGES.get(best.stage, best.stage)} epoch {best.epoch}"
         rows.append(("best", f"validation CIDEr {best.cider:.3f} and BLEU-4 {best.bleu_4:.3f}, after {when}"))

@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from featshard.store.layout.catalog import ImageEntry
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Field, Version
-from featshard.store.reader import FeatureStore, ImageInfo
+from featshard.store.reader import FeatureStore
 
 CHUNK_BYTES = 16 << 20  # as stored
 CHUNK_IMAGES = 20_000
 
 
 class Chunk(NamedTuple):
-    images: list[ImageInfo]
+    images: list[ImageEntry]
     records: list[Arrays]
 
 
@@ -30,7 +31,8 @@ class Table:
         step = min(max(CHUNK_BYTES // max(self.version.largest_record(self.most_rows), 1), 1), CHUNK_IMAGES)
         for start in range(0, self.length, step):
             ids = self._ids[start : start + step]
-            yield Chunk(list(map(self._store.image, ids)), self._store.get_many(ids, self.version.id))
+            images = [self._store.snapshot.catalog.entry(self._store.position(image)) for image in ids]
+            yield Chunk(images, self._store.get_many(ids, self.version.id))
             self._on_progress(start + len(ids), self.length)
 
 
