@@ -6,7 +6,7 @@ again under that digest, and the image takes the id that `extract` would give it
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from featshard.pipelines.reporting import Reporter
 from featshard.store import AmbiguousNameError, FeatshardError
 from featshard.store.formats.rows import UNKNOWN_SIZE, RowError
 from featshard.store.layout import records
-from featshard.store.layout.attachments import ATTACHMENT, folds_of, with_folds
+from featshard.store.layout.attachments import ATTACHMENT, Folds, folds_of, with_folds
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.copies import read_log
 from featshard.store.layout.shards import ShardWriter
@@ -100,9 +100,12 @@ def link(
 
 
 def _imported(snapshot: Snapshot) -> list[tuple[int, ImageEntry]]:
-    numbers = [number for number, source in enumerate(snapshot.manifest.sources) if source.imported]
-    positions = np.flatnonzero(np.isin(snapshot.catalog.rows["source"], numbers)).tolist()
+    positions = np.flatnonzero(_is_imported(snapshot, snapshot.catalog.rows)).tolist()
     return [(position, snapshot.catalog.entry(position)) for position in positions]
+
+
+def _is_imported(snapshot: Snapshot, rows: np.ndarray) -> np.ndarray:
+    return np.isin(rows["source"], [at for at, source in enumerate(snapshot.manifest.sources) if source.imported])
 
 
 def _read(pair: _Pair) -> ImageEntry | ImageError:
@@ -141,6 +144,10 @@ class _Linking:
     def finish(self) -> None:
         self._publish()
         snapshot = self._writer.snapshot()
+        history = snapshot.catalog.history
+        given_up = set(history["content"][_is_imported(snapshot, history)].tolist())
+        given_up.difference_update(snapshot.catalog.rows["content"].tolist())
+        self._edit_detectors(lambda folds: {content: folds[content] for content in folds if content not in given_up})
         for version_id, numbers in self._left.items():
             live = live_records(snapshot, version_id)
             for number in numbers:
@@ -211,7 +218,7 @@ class _Linking:
         """Shards go as soon as no image needs them, so that the disk needs little room."""
         if not self._entries:
             return
-        self._tell_detectors()
+        self._edit_detectors(lambda folds: folds | {new: folds[x] for x, new in self._contents.items() if x in folds})
         unused = {id_: {number for number in left if not self._users[id_][number]} for id_, left in self._left.items()}
         shards = [shard.seal() for shard in self._shards.values()]
         self._writer.publish(shards, self._entries, retire=unused, moves=self._moves)
@@ -220,10 +227,9 @@ class _Linking:
         self._report.linked += len(self._entries)
         self._begin_shards()
 
-    def _tell_detectors(self) -> None:
+    def _edit_detectors(self, edit: Callable[[Folds], Folds]) -> None:
         """A trained detector knows its training images by their content, so that none is used to score a run."""
         for version_id, series in self._writer.manifest.series.items():
             if part := series.attachments.get(ATTACHMENT):
-                folds = folds_of(file := bytes(read_log(self._writer.storage, (part,))))
-                folds |= {new: folds[old] for old, new in self._contents.items() if old in folds}
-                self._writer.replace_attachments(version_id, {ATTACHMENT: with_folds(file, folds)})
+                file = bytes(read_log(self._writer.storage, (part,)))
+                self._writer.replace_attachments(version_id, {ATTACHMENT: with_folds(file, edit(folds_of(file)))})

@@ -17,7 +17,7 @@ from featshard.pipelines.run_features import check_same_recipe, concept_recipe
 from featshard.pipelines.training.options import Options
 from featshard.pipelines.training.run_setup import data_digest
 from featshard.store import FeatshardError, FeatureStore, NotFoundError
-from featshard.store.layout.versions import Version, describe_differences, group_name
+from featshard.store.layout.versions import IMPORTED, Version, describe_differences, group_name
 from featshard.store.wording import examples
 
 ENOUGH_FOR_VALIDATION = 50
@@ -70,11 +70,12 @@ def check_origin(existing: Run, init: Path) -> None:
 
 
 def learned_from(run: Run, store: FeatureStore) -> set[bytes]:
-    """The contents of all that the run was trained on. Runs of version 0.1 kept only their images' ids."""
+    """The contents of all that the run was trained on. Runs of version 0.1 kept only their images' ids, and
+    an imported image gets another content when it is linked to its photograph."""
     contents = run.trained_on()
-    if contents is None:
-        stored = {*store.ids(), *store.old_ids()}
-        contents = {store.image(image).digest for image in stored.intersection(run.splits()["train"])}
+    if contents is None or any(IMPORTED in version.recipe for version in run.description.features.values()):
+        stored = {*store.ids(), *store.old_ids()}.intersection(run.splits()["train"])
+        contents = {store.image(image).digest for image in stored}.union(contents or ())
     concepts = concept_recipe(run)
     return contents.union(concepts.learned_from() if concepts else ())
 

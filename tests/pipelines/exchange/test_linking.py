@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from featshard.captioner.run_folder import Run
 from featshard.extract.concepts.recipe import ConceptRecipe
-from featshard.pipelines import Reporter, copy, extract, import_features, link, show, train_concepts
+from featshard.pipelines import Reporter, caption, copy, extract, import_features, link, show, train, train_concepts
 from featshard.pipelines.exchange import linking
+from featshard.pipelines.training.fine_tuning import learned_from
 from featshard.service.views import photo_view
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
 from featshard.store.upkeep.verify import verify
 from tests.support.photos import QUICK, featshard, write_image
-from tests.support.scenes import write_captions
+from tests.support.scenes import SCHEDULE, quick_config, write_captions
 
 BOXES = np.array([[0, 0, 20, 20], [10, 5, 48, 32]], np.float32)
 
@@ -135,7 +137,22 @@ def test_an_interrupted_link_resumes_and_a_detector_still_knows_its_images(monke
     store = FeatureStore.open("store")
     learned = ConceptRecipe.of_store(store.snapshot).learned_from()
     assert [store.image(name).digest in learned for name in names] == [True] * 18 + [False] * 9
+    assert len(learned) == 18
     assert len(list(store.ids("concepts"))) == 27
+
+
+def test_fine_tuning_knows_what_a_run_saw_before_the_link():
+    names = {f"scene{number}": number for number in range(6)}
+    import_features(table(names), "store")
+    captions = write_captions(Path("captions.json"), range(4), range(4, 6), [])
+    train("store", captions, "run", model=quick_config("updown"), schedule=SCHEDULE, xe_epochs=1, scst_epochs=0)
+    for name, number in names.items():
+        write_image(Path(f"scenes/{name}.jpg"), number)
+    link("store", "scenes")
+    store = FeatureStore.open("store")
+    seen = learned_from(Run.open(Path("run")), store)
+    assert [store.image(name).digest in seen for name in names] == [True] * 4 + [False] * 2
+    assert len(caption("run", "store", split="val").captions) == 2
 
 
 def test_a_copy_refuses_imports_from_two_networks():
