@@ -3,23 +3,18 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from featshard.captioner.explanation import WordView
+
 COLUMNS = 6
 SHEET_COLUMNS = 3
 LINE_LENGTH = 54
 _PLAIN: dict[str, Any] = {"parse_math": False, "fontsize": 9}  # a caption's dollar signs are not formulas
-
-
-class WordView(NamedTuple):
-    word: str
-    probability: float
-    heat: NDArray[np.float32] | None  # attention over the picture, at any resolution
-    concept_weights: list[float]
 
 
 def draw_attention(

@@ -139,6 +139,16 @@ def upright_size(data: bytes) -> tuple[int, int]:
         return image.size
 
 
+def as_viewed(image: Image.Image) -> Image.Image:
+    """Like `decoded`, for an image that the caller has opened or made. It may give back that very image."""
+    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS:
+        raise ImageError(f"it is {image.width}×{image.height}, and must have from 1 to {MAX_PIXELS:,} pixels")
+    with _as_image_error(pixels):
+        image.load()
+        narrow = image if image.mode in ("RGB", "RGBA") else to_8_bits(image, b"")
+        return _upright(to_srgb(_on_white(narrow), image, b""), _orientation(image))
+
+
 @contextmanager
 def _as_image_error(pixels: int = 0) -> Iterator[None]:
     try:

@@ -8,6 +8,7 @@ from featshard.store.installation import explaining_missing_packages
 
 if TYPE_CHECKING:
     from featshard.pipelines.captioning.job import caption as caption
+    from featshard.pipelines.captioning.loaded import load_captioner as load_captioner
     from featshard.pipelines.concepts.training import train_concepts as train_concepts
     from featshard.pipelines.concepts.writing import borrow_concepts as borrow_concepts
     from featshard.pipelines.exchange.copying import copy as copy
@@ -32,6 +33,7 @@ _MODULES = {
     "extract": "extraction.job",
     "import_features": "exchange.importing",
     "link": "exchange.linking",
+    "load_captioner": "captioning.loaded",
     "remove": "extraction.removing",
     "repair": "extraction.repairing",
     "show": "viewing.show",

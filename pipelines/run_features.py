@@ -1,7 +1,9 @@
-"""Reads from a store exactly the features that a run was trained on."""
+"""Reads exactly the features that a run was trained on."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from copy import copy
+from functools import cache, partial
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from featshard.captioner.run_folder import CONCEPT_DETECTOR, Run
 from featshard.extract.concepts.detector import ConceptDetector
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.extract.grid_pooling import in_grid, pool_boxes
-from featshard.store import FeatshardError, FeatureStore, NotFoundError
+from featshard.store import FeatshardError, FeatureStore, ImageInfo, NotFoundError
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version, describe_differences
 from featshard.store.threads import map_ahead
@@ -54,22 +56,37 @@ def require_images(store: FeatureStore, version: Version, ids: Sequence[str]) ->
         )
 
 
+class FeatureSource(Protocol):
+    """A store, or features that are held in memory."""
+
+    def image(self, image: str) -> ImageInfo: ...
+
+    def get_many(self, images: Iterable[str], group: str) -> list[Arrays]: ...
+
+    def batch(self, images: Iterable[str], group: str) -> Arrays: ...
+
+
 class RunFeatures:
-    def __init__(self, run: Run, store: FeatureStore) -> None:
+    def __init__(self, run: Run, source: FeatureSource | None = None) -> None:
         self.run, self._needed = run, stored_versions(run)
-        self.read_from(store)
+        self._detector = cache(partial(_own_detector, run))
+        if source is not None:
+            self.source = self._checked(source)
 
-    def read_from(self, store: FeatureStore) -> None:
-        for version in self._needed.values():
-            try:
-                store.version(version.id)
-            except NotFoundError:
-                check_same_recipe(self.run, version, store.version(version.group), store.location)
-        self.store = store
+    def reading(self, source: FeatureSource) -> Self:
+        """A copy for this source, which shares the concept detector once that is loaded."""
+        other = copy(self)
+        other.source = self._checked(source)
+        return other
 
-    def require(self, ids: Sequence[str]) -> None:
-        for version in self._needed.values():
-            require_images(self.store, version, ids)
+    def _checked(self, source: FeatureSource) -> FeatureSource:
+        if isinstance(source, FeatureStore):
+            for version in self._needed.values():
+                try:
+                    source.version(version.id)
+                except NotFoundError:
+                    check_same_recipe(self.run, version, source.version(version.group), source.location)
+        return source
 
     def batches(self, ids: Sequence[str]) -> dict[str, Arrays]:
         model = self.run.description.model
@@ -92,14 +109,14 @@ class RunFeatures:
         version = self._needed["grid"]
         pooled = torch.empty((*boxes.shape[:2], features_field(version).shape[-1]), dtype=torch.float16)
         for start in range(0, len(ids), GRIDS_AT_ONCE):
-            for row, grid in enumerate(self.store.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
-                info, cells = self.store.image(ids[row]), torch.from_numpy(grid["features"]).float()
+            for row, grid in enumerate(self.source.get_many(ids[start : start + GRIDS_AT_ONCE], version.id), start):
+                info, cells = self.source.image(ids[row]), torch.from_numpy(grid["features"]).float()
                 pooled[row] = pool_boxes(cells, in_grid(version, boxes[row], (info.width, info.height)))
         return pooled.numpy()
 
     def _batch(self, ids: Sequence[str], kind: str) -> Arrays:
         try:
-            return self.store.batch(ids, self.run.description.features[kind].id)
+            return self.source.batch(ids, self.run.description.features[kind].id)
         except NotFoundError:
             if kind in self._needed:
                 raise
@@ -107,12 +124,17 @@ class RunFeatures:
         return {field: np.stack([each[field] for each in made]) for field in ("words", "scores")}
 
     def _concepts_of(self, image: str) -> Arrays:
-        recipe, detector = self._detector
-        info = self.store.image(image)
-        inputs = {kind: self.store.get(image, version.id) for kind, version in recipe.description.inputs.items()}
+        (recipe, detector), info = self._detector(), self.source.image(image)
+        inputs = {kind: self.source.get_many([image], each.id)[0] for kind, each in recipe.description.inputs.items()}
         return detector(inputs, info.digest, (info.width, info.height))
 
-    @cached_property
-    def _detector(self) -> tuple[ConceptRecipe, ConceptDetector]:
-        recipe = ConceptRecipe.read(self.run.folder / CONCEPT_DETECTOR)
-        return recipe, ConceptDetector(recipe)
+
+def require_features(run: Run, store: FeatureStore, ids: Sequence[str]) -> None:
+    RunFeatures(run, store)  # which names the differences of another recipe
+    for version in stored_versions(run).values():
+        require_images(store, version, ids)
+
+
+def _own_detector(run: Run) -> tuple[ConceptRecipe, ConceptDetector]:
+    recipe = ConceptRecipe.read(run.folder / CONCEPT_DETECTOR)
+    return recipe, ConceptDetector(recipe)

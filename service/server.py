@@ -47,9 +47,9 @@ def serve(
     with ExitStack() as stack:
         listener, captions, accepting = stack.enter_context(_listen(host, port)), None, None
         if run is not None:
-            from featshard.pipelines.captioning.live import LiveCaptions
+            from featshard.pipelines.captioning.loaded import load_captioner
 
-            captions = Captions(LiveCaptions(user_path(run), live.now(), device, precision))
+            captions = Captions(load_captioner(run, store=live.now(), device=device, precision=precision))
         if uploads is not None:
             root, moved = user_path(live.location), moved_weights(detector_weights, backbone_weights)
             accepting = stack.enter_context(open_uploads(root, user_path(uploads), moved, device, precision))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from featshard.store import FeatshardError, FeatureStore
 from featshard.store.formats.rows import extent
 
 if TYPE_CHECKING:
-    from featshard.pipelines.captioning.live import LiveCaptions
+    from featshard.pipelines.captioning.loaded import LoadedCaptioner
 
 
 def image_view(store: FeatureStore, image: str) -> dict[str, Any]:
@@ -48,12 +49,13 @@ def photo_view(store: FeatureStore, image: str, side: int) -> bytes:
 class Captions:
     """Requests take turns at the model, and wait without holding a thread."""
 
-    def __init__(self, captions: "LiveCaptions") -> None:
-        self.name, self._captions, self._turn = captions.run.folder.name, captions, CapacityLimiter(1)
+    def __init__(self, captioner: "LoadedCaptioner") -> None:
+        self.name, self._captioner, self._turn = captioner.runs[0].folder.name, captioner, CapacityLimiter(1)
 
     async def view(self, store: Callable[[], FeatureStore], image: str) -> dict[str, Any]:
         """Each word's `attention` is rows of numbers from 0 to 99, over the whole picture."""
-        caption, words = await run_sync(lambda: self._captions.caption(store(), image), limiter=self._turn)
+        explain = partial(self._captioner.explain, image, allow_changed=True)  # the page shows stored features
+        caption, words, _ = await run_sync(lambda: explain(store=store()), limiter=self._turn)
         return {
             "caption": caption.caption,
             "words": [

@@ -26,8 +26,7 @@ from featshard.extract.extractor import Extractor
 from featshard.extract.producer import Photo
 from featshard.extract.recipe import make_recipe
 from featshard.extract.settings import SELECTIONS, ModelSettings
-from featshard.pipelines.captioning import worker as caption_worker
-from featshard.pipelines.captioning.attention import explain
+from featshard.pipelines.captioning import ensemble
 from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training import run_setup
 from featshard.store import FeatureStore
@@ -166,15 +165,15 @@ def test_captioners_train_search_sample_and_explain(world, tmp_path, monkeypatch
     read = partial(map, partial(features.tensors, device=CUDA))  # in this thread, where the pretence holds
     setting = Setting(read=read, runtime=runtime, team=Team(), on_step=lambda *_: None, say=epochs.append)
     monkeypatch.setattr("featshard.captioner.training.trainer.draw_curves", lambda history: b"")
-    monkeypatch.setattr(caption_worker, "captioner_runtime", lambda *_: runtime)
+    monkeypatch.setattr(ensemble, "captioner_runtime", lambda *_: runtime)
     with pretend_gpu():
         trainer = Trainer(run, dataset.split("train"), dataset.split("val"), setting)
         trainer.run()
         assert [line.split()[0] for line in epochs] == ["xe", "scst"]
         assert all(map(on_gpu, trainer.model.parameters()))
+        models = ensemble.Ensemble([run, run], Resources("cuda"))
         for options in ({"no_repeat": 2, "length_penalty": 1.0}, {"nucleus": 0.9}):
             search = SearchSettings(n_best=2, max_words=4, **options)
-            worker = caption_worker.CaptionJob([run, run], store, search, Resources("cuda"), len(ids)).worker(1)
-            assert [caption.image for caption in worker.caption(ids)] == ids
-        views, _ = explain(worker, Caption(ids[0], "a dog runs", 0))
+            assert [caption.image for caption in models.caption(store, ids, search)] == ids
+        views = models.explain(store, Caption(ids[0], "a dog runs", 0)).words
     assert [view.heat is None for view in views] == [name == "sda-g"] * 3

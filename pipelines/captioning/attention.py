@@ -6,22 +6,21 @@ from torch.nn import functional
 
 from featshard.captioner.caption_files import Caption
 from featshard.captioner.decoding.search import START
-from featshard.captioner.decoding.steppers import ModelStepper
+from featshard.captioner.decoding.steppers import Decoder, ModelStepper
+from featshard.captioner.explanation import Explanation, WordView
 from featshard.captioner.features import model_features, top_nouns
-from featshard.captioner.figures import WordView
 from featshard.captioner.models.rows import Rows
 from featshard.extract.grid_pooling import grid_window, in_unit_square, pooling_weights
 from featshard.extract.producer import Corners
-from featshard.pipelines.captioning.worker import CaptionWorker
+from featshard.pipelines.run_features import RunFeatures
 from featshard.store.formats.rows import extent
 
 HEAT_SIDE = 56
 
 
-def explain(worker: CaptionWorker, caption: Caption) -> tuple[list[WordView], dict[str, float]]:
-    """Feeds the caption back to the worker's first model, word by word. Also gives the concepts that it was shown."""
-    features, decoder = worker.features[0], worker.decoders[0]
-    batches, info = features.batches([caption.image]), features.store.image(caption.image)
+def explain(decoder: Decoder, features: RunFeatures, caption: Caption) -> Explanation:
+    """Feeds the caption back to the model, word by word."""
+    batches, info = features.batches([caption.image]), features.source.image(caption.image)
     description, device = features.run.description, decoder.model.output.weight.device
     step = ModelStepper(decoder, model_features(batches, description.inputs, device))
     first, words, views = torch.tensor([0], device=device), caption.caption.split(" "), []
@@ -39,10 +38,11 @@ def explain(worker: CaptionWorker, caption: Caption) -> tuple[list[WordView], di
         probability = float(log_probabilities[0, tokens[position + 1]].exp())
         views.append(WordView(word, probability, heat, weights["concepts"].tolist() if "concepts" in weights else []))
     if "concepts" not in step.attention:
-        return views, {}
+        return Explanation(caption, views, {})
     concepts, names = batches["concepts"], description.features["concepts"].names["words"]
     (rows,), (places,) = top_nouns(concepts, description.inputs)
-    return views, {names[concepts["words"][0, at]]: float(concepts["scores"][0, at]) for at in places[rows >= 0]}
+    shown = {names[concepts["words"][0, at]]: float(concepts["scores"][0, at]) for at in places[rows >= 0]}
+    return Explanation(caption, views, shown)
 
 
 def _over_picture(cells: Tensor, window: Corners) -> Tensor:

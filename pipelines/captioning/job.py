@@ -1,10 +1,12 @@
 """The caption job: a store, a folder or one image in; a file of captions out."""
 
 import hashlib
+import os
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -14,16 +16,18 @@ from featshard.captioner.data import SPLITS, Split
 from featshard.captioner.run_folder import Run
 from featshard.captioner.search_settings import SearchSettings
 from featshard.compute.resources import Device, Precision, Resources
+from featshard.extract.recipe import Recipe
 from featshard.extract.weights import file_sha256
+from featshard.pipelines.captioning.ensemble import open_runs
 from featshard.pipelines.captioning.journal import CaptionJournal
+from featshard.pipelines.captioning.photo_features import recipe_for
 from featshard.pipelines.captioning.picture_files import check_sheet, picture_files
-from featshard.pipelines.captioning.sources import extract_for_runs, images_to_caption
+from featshard.pipelines.captioning.sources import Choice, choose_photographs, choose_stored
 from featshard.pipelines.captioning.worker import CaptionJob
-from featshard.pipelines.execution.executor import execute
+from featshard.pipelines.execution.executor import RAY_FROM_IMAGES, execute
 from featshard.pipelines.extraction.scanning import check_sources
 from featshard.pipelines.paths import PathLike, moved_weights, user_path, user_paths, work_folder_beside
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.backends.opening import is_url
 from featshard.store.errors import check_choice
@@ -31,7 +35,8 @@ from featshard.store.layout.manifest import INDEX, is_store
 from featshard.store.outputs import Output
 from featshard.store.snapshot import Failure
 
-RAY_FROM_IMAGES = 50_000
+RAY_FROM_STORED_IMAGES = 50_000
+SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -71,33 +76,31 @@ def caption(
     started, reporter, search = time.monotonic(), reporter or Reporter(), search or SearchSettings()
     resources = Resources(device, precision, workers, address)
     check_choice("split", split or "test", SPLITS)
-    members = _open_ensemble(user_paths(runs))
+    members = open_runs(user_paths(runs))
     rivals = [Run.open(user_path(each)) for each in beside]
     every_run, origin = [*members, *rivals], _store_or_photographs(source)
     if output is not None:
         check_format(Path(output), search.n_best)
     if (rivals and not sheet) or (split and images):
         raise FeatshardError("--beside needs --sheet, and --split cannot go with --image.")
+    choice = Choice(images, split, ignore_folders)
     target = None if output is None else Output(output, overwrite=overwrite)
     if sheet:
         check_sheet(sheet, overwrite=overwrite)
     with work_folder_beside(target.path) if target else tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        failures: list[Failure] = []
         if isinstance(origin, FeatureStore):
-            store, available = origin, list(origin.ids())
+            store, recipe = origin, Recipe()
+            ids, item_of, failures = choose_stored(every_run, origin, choice)
         else:
-            moved = moved_weights(detector_weights, backbone_weights)
-            extracted, available, failures = extract_for_runs(every_run, origin, work, moved, resources, reporter)
-            store = FeatureStore.open(extracted)
-        ids = images_to_caption(every_run, store, available, split, images, ignore_folders) if available else []
-        if store is origin:
-            failures = changed_photographs(store, ids)
-            stale = {failure.id for failure in failures}
-            ids = [image for image in ids if image not in stale]
+            store, recipe = None, recipe_for(every_run, moved_weights(detector_weights, backbone_weights))
+            ids, item_of, failures = choose_photographs(members[0], origin, choice)
         pictures = picture_files(store, ids, attention, sheet, overwrite=overwrite)
-        job = CaptionJob(members, store, search, resources, len(ids))
-        journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", store, ids)
+        readable = (path for image in ids if store is None and os.access(path := item_of(image).path, os.R_OK))
+        job = CaptionJob(members, store, recipe, search, resources, len(ids), list(islice(readable, SAMPLES)))
+        journal = CaptionJournal(work / f"{_fingerprint(job) if target else 'unresumable'}.jsonl", item_of, ids)
+        # A job that died without cleaning up may have met a photograph that kills whoever decodes it.
+        is_risky = store is None and any(work.glob("*.state"))
         if total := journal.remaining():
             execute(
                 job,
@@ -106,14 +109,15 @@ def caption(
                 reporter,
                 lambda in_hand: reporter.progress("Captioning", total - journal.remaining() + in_hand, total),
                 resources,
-                worth_ray=total >= RAY_FROM_IMAGES,
+                worth_ray=is_risky or total >= (RAY_FROM_IMAGES if store is None else RAY_FROM_STORED_IMAGES),
             )
         if target:
             target.write(encoded(journal.captions(), target.path.suffix, search.n_best))
         if pictures and len(journal.failures) < len(ids):
             from featshard.pipelines.captioning.figures import draw_pictures
 
-            draw_pictures(job, list(journal.captions()), rivals, pictures)
+            drawn = list(journal.captions())
+            draw_pictures(job, [item_of(each.image) for each in drawn], drawn, rivals, pictures)
         captions = [] if target else list(journal.captions())
     captioned, failures = len(ids) - len(journal.failures), failures + journal.failures
     return CaptionReport(captioned, len(failures), time.monotonic() - started, failures, captions)
@@ -129,17 +133,6 @@ def _store_or_photographs(source: PathLike | FeatureStore) -> FeatureStore | Pat
 def _has_features(folder: Path) -> bool:
     """A folder of photographs may have a manifest.json of its own."""
     return is_store(folder) and (folder / INDEX).is_dir()
-
-
-def _open_ensemble(folders: Sequence[Path]) -> list[Run]:
-    runs = [Run.open(folder) for folder in folders]
-    for run in runs:
-        run.weights()
-        if run.description.words != runs[0].description.words:
-            raise FeatshardError(
-                f"{run.folder} and {runs[0].folder} have different vocabularies, so they make no ensemble."
-            )
-    return runs
 
 
 def _fingerprint(job: CaptionJob) -> str:

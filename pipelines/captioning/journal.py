@@ -1,18 +1,19 @@
 """The captions that a job has finished, kept on disk so that the same command resumes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from featshard.captioner.caption_files import Caption
-from featshard.store import FeatureStore
+from featshard.pipelines.captioning.sources import Item
+from featshard.pipelines.extraction.scanning import printable
 from featshard.store.snapshot import Failure
 
 
 class _Line(msgspec.Struct, array_like=True):
-    digest: bytes
+    mark: bytes
     caption: Caption
 
 
@@ -20,8 +21,8 @@ class CaptionJournal:
     """The scheduler's ledger. The file's name must stand for the weights and settings. A line counts
     if it is whole and its image has not changed since."""
 
-    def __init__(self, path: Path, store: FeatureStore, ids: Sequence[str]) -> None:
-        self._path, self._store, self._ids = path, store, ids
+    def __init__(self, path: Path, item_of: Callable[[str], Item], ids: Sequence[str]) -> None:
+        self._path, self._item_of, self._ids = path, item_of, ids
         self._offsets: dict[str, int] = {}
         self.failures: list[Failure] = []
         wanted, end = set(ids), 0
@@ -32,7 +33,7 @@ class CaptionJournal:
                     line = msgspec.json.decode(text if text.endswith(b"\n") else b"", type=_Line)
                 except (msgspec.DecodeError, UnicodeDecodeError):
                     break
-                if line.caption.image in wanted and store.image(line.caption.image).digest == line.digest:
+                if line.caption.image in wanted and item_of(line.caption.image).mark == line.mark:
                     self._offsets[line.caption.image] = end
                 end += len(text)
             file.truncate(end)
@@ -44,22 +45,25 @@ class CaptionJournal:
                 file.seek(self._offsets[image])
                 yield msgspec.json.decode(file.readline(), type=_Line).caption
 
-    def items(self) -> Iterator[str]:
-        return (image for image in self._ids if image not in self._offsets)
+    def items(self) -> Iterator[Item]:
+        return (self._item_of(image) for image in self._ids if image not in self._offsets)
 
     def remaining(self) -> int:
         return len(self._ids) - len(self._offsets) - len(self.failures)
 
-    def killed_a_worker_before(self, item: str) -> bool:
+    def killed_a_worker_before(self, item: Item) -> bool:
         return False
 
-    def record(self, items: list[str], output: list[Caption]) -> None:
+    def record(self, items: list[Item], output: list[Caption | str]) -> None:
         with self._path.open("ab") as file:
-            for caption in output:
-                self._offsets[caption.image] = file.tell()
-                file.write(msgspec.json.encode(_Line(self._store.image(caption.image).digest, caption)) + b"\n")
+            for item, outcome in zip(items, output, strict=True):
+                if isinstance(outcome, str):
+                    self.failures.append(Failure(item.id, printable(item.path), outcome))
+                else:
+                    self._offsets[item.id] = file.tell()
+                    file.write(msgspec.json.encode(_Line(item.mark, outcome)) + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def record_killer(self, item: str, reason: str) -> None:
-        self.failures.append(Failure(item, str(self._store.image(item).path or item), reason, killed_worker=True))
+    def record_killer(self, item: Item, reason: str) -> None:
+        self.failures.append(Failure(item.id, printable(item.path), reason, killed_worker=True))

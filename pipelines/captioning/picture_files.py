@@ -27,7 +27,12 @@ def check_sheet(sheet: PathLike, *, overwrite: bool) -> None:
 
 
 def picture_files(
-    store: FeatureStore, ids: Sequence[str], attention: PathLike | None, sheet: PathLike | None, *, overwrite: bool
+    store: FeatureStore | None,
+    ids: Sequence[str],
+    attention: PathLike | None,
+    sheet: PathLike | None,
+    *,
+    overwrite: bool,
 ) -> PictureFiles | None:
     if not (ids and (attention or sheet)):
         return None

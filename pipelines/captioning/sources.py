@@ -1,66 +1,85 @@
-"""Turns what the user wants captioned into images in a store. New photographs are extracted first, by
-the recipe that the run's features had."""
+"""What a caption job is to caption: some of a store's images, or of a folder's photographs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from xxhash import xxh3_64_hexdigest
+from typing import NamedTuple
 
 from featshard.captioner.run_folder import Run
-from featshard.compute.resources import Resources
-from featshard.extract.recipe import Existing, recipe_of
-from featshard.extract.settings import MovedWeights
-from featshard.pipelines.extraction.job import extract_by_recipe, find_images
+from featshard.extract.images import is_image_file
+from featshard.pipelines.extraction.job import find_images
 from featshard.pipelines.extraction.scanning import printable
-from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.run_features import RunFeatures, check_same_recipe, stored_versions
-from featshard.store import FeatshardError, FeatureStore
-from featshard.store.layout.versions import Version
-from featshard.store.names import NameFinder
+from featshard.pipelines.run_features import require_features
+from featshard.pipelines.viewing.photo_files import changed_photographs
+from featshard.store import FeatshardError, FeatureStore, NotFoundError
+from featshard.store.names import NameFinder, escaped
+from featshard.store.outputs import disown
 from featshard.store.snapshot import Failure
 from featshard.store.wording import examples
 
 
-def extract_for_runs(
-    runs: Sequence[Run], source: Path, work: Path, moved: MovedWeights, resources: Resources, reporter: Reporter
-) -> tuple[Path, list[str], list[Failure]]:
-    """The store, made in the folder `work`; the ids of the source's present images; and the failed inputs."""
-    versions: dict[str, Version] = {}
+class Item(NamedTuple):
+    id: str
+    path: str
+    mark: bytes  # changes when the image does
+
+
+class Choice(NamedTuple):
+    """Without names or a split, all images."""
+
+    names: Sequence[str]
+    split: str | None
+    ignore_folders: bool
+
+
+class Chosen(NamedTuple):
+    ids: list[str]
+    item_of: Callable[[str], Item]
+    failures: list[Failure]  # of those that were chosen and are known to give no caption
+
+
+def choose_stored(runs: Sequence[Run], store: FeatureStore, choice: Choice) -> Chosen:
+    def item_of(image: str) -> Item:
+        info = store.image(image)
+        return Item(info.id, str(info.path or info.id), info.digest)
+
+    ids = list(dict.fromkeys(store.image(name).id for name in choice.names) or store.ids())
+    ids = _of_split(runs[0], choice, ids, store.location, store.old_ids())
     for run in runs:
-        for version in stored_versions(run).values():
-            check_same_recipe(run, version, versions.setdefault(version.group, version), "the other runs")
-    files, recipe = find_images([source], None), recipe_of(Existing(runs[0].folder, list(versions.values())), moved)
-    # Named after its job, so that what another, interrupted job left there is not taken for it.
-    job = [printable(str(source.absolute())), *(version.id for version in versions.values())]
-    store = work / f"{xxh3_64_hexdigest(repr(job).encode())}.store"
-    failures = extract_by_recipe(recipe, [source], files, store, resources, reporter).failures
-    present = {file.id for file in files}.difference(failure.id for failure in failures)
-    return store, sorted(present.intersection(FeatureStore.open(store).ids())), failures
+        require_features(run, store, ids)
+    failures = changed_photographs(store, ids)
+    stale = {failure.id for failure in failures}
+    return Chosen([image for image in ids if image not in stale], item_of, failures)
 
 
-def images_to_caption(
-    runs: Sequence[Run],
-    store: FeatureStore,
-    available: list[str],
-    split: str | None,
-    images: Sequence[str],
-    ignore_folders: bool,
+def choose_photographs(run: Run, source: Path, choice: Choice) -> Chosen:
+    """They get the ids that a new store would give them."""
+    files = {file.id: file for file in find_images([source], None) if file.named or is_image_file(file.path)}
+    disown(Path(file.path) for file in files.values())
+    finder = NameFinder(files, source)
+
+    def named(name: str) -> str:
+        if (image := finder.find(escaped(str(name)), "--image")) is None:
+            raise NotFoundError(f"{source} has no image {name!r}.")
+        return image
+
+    ids = _of_split(run, choice, list(dict.fromkeys(map(named, choice.names))) or sorted(files), source)
+    return Chosen(
+        [image for image in ids if not files[image].error],
+        lambda image: Item(image, files[image].path, files[image].stamp.to_bytes(8)),
+        [Failure(image, printable(files[image].path), error) for image in ids if (error := files[image].error)],
+    )
+
+
+def _of_split(
+    run: Run, choice: Choice, ids: list[str], source: object, old_ids: dict[str, str] | None = None
 ) -> list[str]:
-    features = [RunFeatures(run, store) for run in runs]
-    if images:
-        ids = list(dict.fromkeys(store.image(name).id for name in images))
-    elif split:
-        wanted = runs[0].splits()[split]
-        finder = NameFinder(available, store.location, ignore_folders=ignore_folders, old_ids=store.old_ids())
-        matches = finder.match(wanted, runs[0].folder)
-        if missing := sorted(set(wanted).difference(*matches.values())):
-            raise FeatshardError(
-                f"{len(missing):,} images of the run's {split} split are not here: {examples(missing)}."
-                + finder.folder_advice(missing)
-            )
-        ids = list(matches)
-    else:
-        ids = available
-    for each in features:
-        each.require(ids)
-    return ids
+    if not (split := choice.split):
+        return ids
+    wanted, finder = run.splits()[split], NameFinder(ids, source, ignore_folders=choice.ignore_folders, old_ids=old_ids)
+    matches = finder.match(wanted, run.folder)
+    if missing := sorted(set(wanted).difference(*matches.values())):
+        raise FeatshardError(
+            f"{len(missing):,} images of the run's {split} split are not here: {examples(missing)}."
+            + finder.folder_advice(missing)
+        )
+    return list(matches)

@@ -1,95 +1,101 @@
-"""Captions stored images, in this process or in a Ray worker."""
+"""Captions a job's images, in this process or in a Ray worker."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import os
+import socket
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
-from xxhash import xxh3_64_intdigest
 
-from featshard.captioner.caption_files import Alternative, Caption
-from featshard.captioner.decoding.search import END, search
-from featshard.captioner.decoding.steppers import Decoder, EnsembleStepper, ModelStepper
+from featshard.captioner.caption_files import Caption
 from featshard.captioner.run_folder import Run
-from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.search_settings import SearchSettings
-from featshard.captioner.training.checkpoint import load_weights
 from featshard.compute.allocator import keep_freed_memory
-from featshard.compute.initialisation import WithoutInitialisation
 from featshard.compute.resources import Resources
 from featshard.compute.runtime import memory_checked
+from featshard.extract.recipe import Recipe
+from featshard.pipelines.captioning.inputs import Photograph
+from featshard.pipelines.captioning.loaded import LoadedCaptioner
+from featshard.pipelines.captioning.sources import Item
+from featshard.pipelines.captioning.streams import in_streams
 from featshard.pipelines.execution.tasks import Finished, Task
-from featshard.pipelines.run_features import RunFeatures
-from featshard.store import FeatureStore
-from featshard.store.threads import batched, map_ahead
+from featshard.pipelines.extraction.scanning import printable
+from featshard.store import FeatshardError, FeatureStore
+from featshard.store.threads import batched
 
-CPU_ROWS, GPU_ROWS = 150, 1500  # beams or samples in a batch
 LARGE_JOB = 100  # images
 
 
 @dataclass(frozen=True)
 class CaptionJob:
     runs: Sequence[Run]
-    store: FeatureStore
+    store: FeatureStore | None  # without one, the items are photographs
+    recipe: Recipe  # for those
     settings: SearchSettings
     resources: Resources
     images: int
+    samples: Sequence[str] = ()  # a few of the photographs that the driver can read
 
     def worker(self, cores: int | None) -> "CaptionWorker":
-        with memory_checked():
-            return CaptionWorker(self, cores or torch.get_num_threads())
+        if self.samples and not any(os.access(path, os.R_OK) for path in self.samples):
+            raise FeatshardError(
+                f"The worker on {socket.gethostname()} cannot read {printable(self.samples[0])}. Every node needs the "
+                "images at the same paths as this one, on a shared file system."
+            )
+        if is_large := self.images >= LARGE_JOB:
+            keep_freed_memory()
+        return CaptionWorker(self.captioner(tabulate=is_large), cores or torch.get_num_threads())
+
+    def captioner(self, *, tabulate: bool = False) -> LoadedCaptioner:
+        return LoadedCaptioner(
+            self.runs, lambda: self.recipe, self.resources, self.settings, self.store, tabulate=tabulate
+        )
 
 
 class CaptionWorker:
-    def __init__(self, job: CaptionJob, cores: int) -> None:
-        self._settings, self._cores = job.settings, cores
-        self._runtime = captioner_runtime(job.resources)
-        self.features = [RunFeatures(run, job.store) for run in job.runs]
-        if is_large := job.images >= LARGE_JOB:
-            keep_freed_memory()
-        self.decoders = [self._load(run, tabulate=is_large) for run in job.runs]
-        self._vocabulary = job.runs[0].vocabulary()
+    """Its output has, for each item, a caption or the reason why there is none."""
+
+    def __init__(self, captioner: LoadedCaptioner, cores: int) -> None:
+        self._captioner, self._cores = captioner, cores
+        self._batch_size = captioner.ensemble.batch_size(captioner.search)
 
     def prepare(self) -> None:
-        """The models are loaded already."""
+        if self._captioner.store is None:
+            _ = self._captioner.encoder
 
-    def run(self, task: Task[str]) -> Finished:
-        per_image = self._settings.beam if self._settings.nucleus is None else self._settings.n_best
-        size = max(1, (GPU_ROWS if self._runtime.on_gpu else CPU_ROWS) // per_image)
-        streams = self._runtime.streams(self._cores, -(-len(task.items) // size))
+    def run(self, task: Task[Item]) -> Finished:
+        store = self._captioner.store
+        with self._captioner.ensemble.runtime.settings(threads=self._cores), memory_checked():
+            outcomes = self._of_photographs(task) if store is None else self._of_store(task, store)
+        return Finished(len(outcomes), outcomes)
+
+    def _of_store(self, task: Task[Item], store: FeatureStore) -> Sequence[Caption | str]:
+        ensemble, size = self._captioner.ensemble, self._batch_size
 
         def caption_batch(batch: list[int]) -> list[Caption]:
             for index in batch:
                 task.start(index)
-            captions = self.caption([task.items[index] for index in batch])
+            captions = ensemble.caption(store, [task.items[index].id for index in batch], self._captioner.search)
             for index in batch:
                 task.finish(index)
             return captions
 
         batches = batched(task.indexes_in_time(), lambda: size)
-        results = map_ahead(caption_batch, batches, threads=streams, ahead=streams)
-        with self._runtime.settings(threads=self._cores // streams), closing(results), memory_checked():
-            captions = [caption for batch in results for caption in batch]
-        return Finished(len(captions), captions)
+        return in_streams(ensemble.runtime, caption_batch, batches, -(-len(task.items) // size))
 
-    def caption(self, ids: Sequence[str]) -> list[Caption]:
-        members = zip(self.decoders, self.features, strict=True)
-        steps = [ModelStepper(decoder, each.tensors(ids, self._runtime.device)) for decoder, each in members]
-        seeds = [xxh3_64_intdigest(self.features[0].store.image(image).digest, self._settings.seed) for image in ids]
-        found = search(EnsembleStepper(steps), self._settings, seeds)
-        captions = []
-        for image, rows, scores in zip(ids, found.tokens.tolist(), found.scores.tolist(), strict=True):
-            best, *others = (
-                Alternative(self._vocabulary.decode(tokens), round(score, 4))
-                for tokens, score in zip(rows, scores, strict=True)
-                if END in tokens and score > -torch.inf
-            )
-            is_cut = rows[0].index(END) == self._settings.max_words
-            captions.append(Caption(image, best.caption, best.score, is_cut, others))
-        return captions
+    def _of_photographs(self, task: Task[Item]) -> Sequence[Caption | str]:
+        def started() -> Iterator[Photograph]:
+            for index in task.indexes_in_time():
+                task.start(index)
+                yield Photograph(task.items[index].id, task.items[index].path)
 
-    def _load(self, run: Run, *, tabulate: bool) -> Decoder:
-        with WithoutInitialisation():
-            model = run.description.model.build(run.description.inputs)
-        load_weights(run.weights(), model)
-        return Decoder(model.to(self._runtime.device), self._runtime.dtype, tabulate=tabulate)
+        self.prepare()
+        photos, outcomes = started(), list[Caption | str]()
+        while batch := self._captioner.caption_photographs(
+            islice(photos, self._batch_size), len(task.items) - len(outcomes), self._captioner.search
+        ):
+            for outcome in batch:
+                task.finish(len(outcomes))
+                outcomes.append(outcome if isinstance(outcome, Caption) else outcome.reason)
+        return outcomes

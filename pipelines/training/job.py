@@ -18,7 +18,7 @@ from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines.execution.ray_session import ray_session
 from featshard.pipelines.paths import PathLike, user_path
 from featshard.pipelines.reporting import Reporter
-from featshard.pipelines.run_features import RunFeatures, concept_recipe, require_images
+from featshard.pipelines.run_features import concept_recipe, require_features, require_images
 from featshard.pipelines.training import fine_tuning, run_setup
 from featshard.pipelines.training.options import Options
 from featshard.pipelines.training.worker import TrainingJob
@@ -148,7 +148,7 @@ def _begin(
     ids = [image.id for image in dataset.images if image.split != "test"]
     concepts = initial = None
     if earlier:  # whose folder has the concept detector
-        RunFeatures(Run(earlier.folder, description), store).require(ids)
+        require_features(Run(earlier.folder, description), store, ids)
     else:
         for version in description.features.values():
             require_images(store, version, ids)

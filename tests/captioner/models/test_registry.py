@@ -10,8 +10,7 @@ from PIL import Image
 from featshard.captioner.models.registry import MODELS, Model
 from featshard.captioner.run_folder import Run
 from featshard.cli import train as train_command
-from featshard.pipelines import caption, train
-from featshard.pipelines.captioning.live import LiveCaptions
+from featshard.pipelines import caption, load_captioner, train
 from featshard.store import FeatshardError, FeatureStore
 from tests.support.scenes import SCHEDULE, quick_config, subject, write_captions, write_store
 
@@ -40,7 +39,7 @@ def test_a_new_family_needs_one_file_and_one_line(new_family, tmp_path, monkeypa
         found = caption(runs, store, split="test").captions
         assert sum(subject(number) in each.caption for number, each in enumerate(found, 54)) >= 8
     features = FeatureStore.open(store)
-    _, views = LiveCaptions(run, features, "cpu", "float32").caption(features, "scene54")
+    views = load_captioner(run, store=features).explain("scene54").words
     assert all(view.heat.max() >= 1 / 16 for view in views)
     monkeypatch.setattr(
         "featshard.pipelines.captioning.figures.original_photo", lambda *_, **__: Image.new("RGB", (9, 9))

@@ -8,7 +8,7 @@ from PIL import Image
 from featshard.captioner.caption_files import Caption, encoded
 from featshard.captioner.search_settings import SearchSettings
 from featshard.pipelines import Reporter, caption, extract, train, train_concepts
-from featshard.pipelines.captioning import worker
+from featshard.pipelines.captioning import ensemble
 from featshard.pipelines.execution import scheduler
 from featshard.store import FeatshardError
 from tests.support.photos import featshard, write_images
@@ -78,7 +78,7 @@ def test_an_interrupted_job_resumes_and_ray_gives_the_same_file(home, tmp_path, 
     caption(*arguments, tmp_path / "ray.json", workers=2, **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(scheduler, "FIRST_TASK_SECONDS", 0)
-        patch.setattr(worker, "CPU_ROWS", 1)
+        patch.setattr(ensemble, "CPU_ROWS", 1)
         caption(*arguments, tmp_path / "resumed.json", reporter=Impatient(), **options)
     with next(tmp_path.glob(".resumed*/*.jsonl")).open("ab") as journal:
         journal.write(b'["torn')

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from featshard.captioner.caption_files import Caption
 from featshard.cli.caption import command
 from featshard.pipelines import caption, train
-from featshard.pipelines.captioning.worker import CaptionWorker
+from featshard.pipelines.captioning.ensemble import Ensemble
 from featshard.store import FeatshardError
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
@@ -112,14 +112,6 @@ def test_a_split_reaches_into_another_folder_only_on_request(run, tmp_path):
 @pytest.mark.filterwarnings("error:Glyph")
 def test_pictures_draw_every_script_that_some_font_has(run, tmp_path, monkeypatch):
     text = "bär café кошка の"  # the last is not in DejaVu Sans, but in STIX, which comes with Matplotlib
-    monkeypatch.setattr(CaptionWorker, "caption", lambda self, ids: [Caption(image, text, -1.0) for image in ids])
+    monkeypatch.setattr(Ensemble, "caption", lambda self, store, ids, _: [Caption(image, text, -1.0) for image in ids])
     caption(run, store_of(tmp_path, ["a.png"]), attention=tmp_path / "attention", sheet=tmp_path / "sheet.png")
     assert (tmp_path / "sheet.png").exists()
-
-
-def test_a_folder_of_photographs_with_a_manifest_of_its_own_is_no_store(run, tmp_path, monkeypatch):
-    write_image(tmp_path / "photos/a.png", 0)
-    (tmp_path / "photos/manifest.json").write_text("{}")
-    store = store_of(tmp_path, ["a.png"])
-    monkeypatch.setattr("featshard.pipelines.captioning.job.extract_for_runs", lambda *_: (store, ["photos/a.png"], []))
-    assert [each.image for each in caption(run, tmp_path / "photos").captions] == ["photos/a.png"]

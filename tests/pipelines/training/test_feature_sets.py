@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from featshard.captioner.loading import FeatureDataset, collate
 from featshard.captioner.run_folder import Run
-from featshard.pipelines import caption, extract, train
-from featshard.pipelines.captioning.live import LiveCaptions
+from featshard.pipelines import caption, extract, load_captioner, train
 from featshard.pipelines.run_features import RunFeatures
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.layout import records
@@ -73,7 +72,7 @@ def test_a_run_learns_from_its_set_alone(world, tmp_path, name):
     captions = caption(run, only_second, split="test").captions
     assert sum(subject(number) in each.caption for number, each in enumerate(captions, 54)) >= 8
     store = FeatureStore.open(only_second)
-    _, views = LiveCaptions(run, store, "cpu", "float32").caption(store, "scene54")
+    views = load_captioner(run, store=store).explain("scene54").words
     assert all(view.heat.max() > 0 for view in views)
     with pytest.raises(FeatshardError, match="holds another run"):
         train(*world, run, feature_set="third", **options)
@@ -125,7 +124,7 @@ def test_a_grid_of_a_centre_crop_is_pooled_and_drawn_in_its_place(world, tmp_pat
     features = RunFeatures(Run.open(tmp_path / "updown"), store)
     boxes = np.array([[[25, 0, 37.5, 100], [62.5, 0, 100, 50], [0, 0, 100, 100]]], np.float32)
     assert features._grid_at_boxes(["scene1"], boxes)[0, :, 0].tolist() == [0, 3, 1.5]
-    _, (view, *_) = LiveCaptions(tmp_path / "sda-gs", store, "cpu", "float32").caption(store, "scene1")
+    (view, *_) = load_captioner(tmp_path / "sda-gs", store=store).explain("scene1").words
     assert view.heat[:, 14:42].all()
     assert not view.heat[:, :14].any()
     assert not view.heat[:, 42:].any()
