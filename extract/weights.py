@@ -9,7 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from featshard.extract.cache import remembered
+from xxhash import xxh3_128
+
+from featshard.extract.cache import keep, recall, remembered
 from featshard.extract.settings import REVISIONS
 from featshard.store.errors import FeatshardError
 
@@ -42,7 +44,7 @@ class ModelFile:
             if not self.download:
                 raise WeightsError(f"This worker cannot see {path}. Put it on a file system that all nodes share.")
             path = self.download()
-        if _sha256_once(*_state(path)) != self.sha256:
+        if not _has_digest(self.sha256, *_state(path)):
             raise WeightsError(f"{path} is damaged, or has changed since the job began.")
         return path
 
@@ -114,6 +116,20 @@ def _state(path: Path) -> tuple[Path, int, int, int]:
 @cache
 def _sha256_once(path: Path, *state: int) -> str:
     return file_sha256(path)
+
+
+@cache
+def _has_digest(sha256: str, path: Path, size: int, *times: int) -> bool:
+    """Once a large file has matched, a checksum that is many times faster is enough to notice damage."""
+    if size < SLOW_TO_HASH:
+        return _sha256_once(path, size, *times) == sha256
+    with path.open("rb") as file:
+        key, checksum = ("checksum", sha256), hashlib.file_digest(file, xxh3_128).hexdigest()
+    if recall(key, str) != checksum:
+        if _sha256_once(path, size, *times) != sha256:
+            return False
+        keep(key, checksum)
+    return True
 
 
 def _download(repository: str, name: str, revision: str | None) -> Path:
