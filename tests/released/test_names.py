@@ -17,9 +17,10 @@ RELEASED = {
     "pipelines.extract": "sources store preset features detector detector_weights detector_size selection boxes "
     f"backbone backbone_weights name replace {WHERE_IT_RUNS}",
     "pipelines.train": "store captions run model splits size schedule xe_epochs scst_epochs baseline seed "
-    f"allow_unmatched {WHERE_IT_RUNS}",
+    f"init lr scst_lr batch_size min_count allow_unmatched {WHERE_IT_RUNS}",
     "pipelines.caption": "runs source output split images search attention sheet beside detector_weights "
     f"backbone_weights {WHERE_IT_RUNS}",
+    "pipelines.load_captioner": "runs store search detector_weights backbone_weights device precision",
     "pipelines.train_concepts": "store captions splits source words allow_unmatched device",
     "pipelines.borrow_concepts": "store lender",
     "pipelines.import_features": "files store format detector labels captions name replace",
