@@ -141,7 +141,7 @@ class _Sources:
             positions, self.failures = named_positions(snapshots, request.names, request.listed_in)
         prefix, is_whole = f"{request.name}/" if request.name else "", request.names is None
         return [
-            Share(each, at, chosen_versions(each.manifest, request.features, request.feature_set), prefix, is_whole)
+            Share(each, at, chosen_versions(each, request.features, request.feature_set), prefix, is_whole)
             for each, at in zip(snapshots, positions, strict=True)
             if is_whole or len(at)
         ]

@@ -16,7 +16,7 @@ from featshard.store import FeatureStore
 from featshard.store.errors import ConflictError
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import IMPORTED
-from featshard.store.upkeep.copy.clashes import AS_ANOTHER_SET
+from featshard.store.upkeep.copy.clashes import ways_out
 from featshard.store.upkeep.copy.shares import Share
 
 UNKNOWN_DETECTOR = "unknown"
@@ -49,7 +49,7 @@ def refuse_other_networks(shares: Sequence[Share]) -> None:
             if others is not rows and _are_unrelated(others, rows):
                 raise ConflictError(
                     f"The {version.group} that were imported into {there} and into {here} seem to come from "
-                    f"different networks. Leave the group out with --features, or {AS_ANOTHER_SET}."
+                    f"different networks. {ways_out(share.snapshot, version_id)}"
                 )
 
 

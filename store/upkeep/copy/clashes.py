@@ -8,10 +8,26 @@ from numpy.typing import NDArray
 
 from featshard.store.errors import ConflictError
 from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.snapshot import Snapshot
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.wording import counted, examples
 
-AS_ANOTHER_SET = "copy that store on its own with --set NAME, which keeps its features beside the others"
+KINDS = ("regions", "grid", "global", "concepts")
+_UNLINKED = (
+    "\nAn imported image is known only by its features. If these are the same photographs, run `featshard link` on "
+    "each store first."
+)
+
+
+def ways_out(source: Snapshot, version_id: str) -> str:
+    """For a clash of this version. --set alone renames the whole of the first set, and no other."""
+    version = source.manifest.series[version_id].version
+    alone = version.feature_set or (version.group if version.kind not in KINDS else None)
+    options = f"--features {alone} --set NAME" if alone else "--set NAME"
+    return (
+        f"Leave the group out with --features. To keep it beside the other, copy {source.location} on its own with "
+        f"{options}."
+    )
 
 
 def current_versions(shares: Sequence[Share]) -> dict[str, Version]:
@@ -21,11 +37,11 @@ def current_versions(shares: Sequence[Share]) -> dict[str, Version]:
         for group, version in share.current.items():
             first, owner = current.setdefault(group, (version, share))
             if first.id == version.id:
-                _check_names(first, owner, version, share)
-            elif _supersedes(share, version, first, shares[:index]):
+                continue
+            if _supersedes(share, version, first, shares[:index]):
                 current[group] = version, share
             elif not _supersedes(owner, first, version, [share]):
-                raise _other_recipe(first, owner, version, share, shares[0])
+                raise _other_recipe(first, owner, version, share, shares)
     return {group: version for group, (version, _) in current.items()}
 
 
@@ -39,27 +55,46 @@ def _supersedes(share: Share, version: Version, earlier: Version, others: Sequen
     )
 
 
-def _check_names(first: Version, owner: Share, second: Version, share: Share) -> None:
-    if first.names != second.names:
-        raise ConflictError(
-            f"The {first.group} of {owner.snapshot.location} and of {share.snapshot.location} have other names for "
-            f"their labels. Leave the group out with --features, or {AS_ANOTHER_SET}."
-        )
+def check_layouts(shares: Sequence[Share]) -> None:
+    """Records are copied as they are, so versions with one recipe must also read them alike."""
+    seen: dict[str, tuple[Version, Share]] = {}
+    for share in shares:
+        for version_id, version in share.versions.items():
+            first, owner = seen.setdefault(version.id, (version, share))
+            if first.fields != version.fields:
+                ours, theirs = (", ".join(field.name for field in each.fields) for each in (first, version))
+                difference = f"store their fields differently: {ours} in the first, and {theirs} in the second"
+            elif first.names != version.names:
+                difference = "have other names for their labels"
+            else:
+                continue
+            raise ConflictError(
+                f"The {first.group} of {owner.snapshot.location} and of {share.snapshot.location} {difference}. "
+                + ways_out(share.snapshot, version_id)
+            )
 
 
-def _other_recipe(first: Version, owner: Share, second: Version, share: Share, target: Share) -> ConflictError:
+def _other_recipe(
+    first: Version, owner: Share, second: Version, share: Share, shares: Sequence[Share]
+) -> ConflictError:
     here, there = owner.snapshot.location, share.snapshot.location
     clash = f"The {first.group} of {here} and of {there} were made by different recipes."
     if first.kind == "concepts" and ("inputs" in first.recipe or "inputs" in second.recipe):
-        groups = dict.fromkeys(group for each in (owner, share) for group in each.current if group != first.group)
+        groups = dict.fromkeys(
+            each.snapshot.manifest.series[version_id].version.group
+            for each in shares[1:]
+            for version_id, version in each.versions.items()
+            if version.group != first.group
+        )
         of_set = f" --set {first.feature_set}" if first.feature_set else ""
         return ConflictError(
             f"{clash}\nCopy with --features {','.join(groups)}. Then give all images one detector's concepts with "
-            f"`featshard borrow-concepts {target.snapshot.location} --from "
+            f"`featshard borrow-concepts {shares[0].snapshot.location} --from "
             f"{here if 'inputs' in first.recipe else there}{of_set}`, or train a new one with `train-concepts`."
         )
     differences = describe_differences(first.recipe, second.recipe, "in the first", "in the second")
-    return ConflictError(f"{clash}{differences}\nLeave the group out with --features, or {AS_ANOTHER_SET}.")
+    version_id = next(id_ for id_, version in share.versions.items() if version is second)
+    return ConflictError(f"{clash}{differences}\n{ways_out(share.snapshot, version_id)}")
 
 
 def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
@@ -75,12 +110,15 @@ def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
         differs = values[rivals] != values[last]
         if differs.any() and not may_replace:
             clashing = np.unique(last[differs])
-            ids = [shares[owners[at]].entry(at - int(starts[owners[at]])).id for at in clashing[:3].tolist()]
+            shown = [*clashing[:3].tolist(), int(rivals[differs][0])]
+            entries = [shares[owners[at]].entry(at - int(starts[owners[at]])) for at in shown]
+            ids, is_imported = [each.id for each in entries[:-1]], any(each.source.imported for each in entries)
             here, there = (shares[int(owners[each[differs][0]])].snapshot.location for each in (rivals, last))
             raise ConflictError(
                 f"{here} and {there} have different {what} under {counted(len(clashing), 'id')}, such as "
                 f"{examples(ids)}.\nKeep both by copying the second store on its own with --name NEW, which "
                 "puts NEW/ before its ids, or take the second store's with --replace."
+                + (_UNLINKED if is_imported and field == "content" else "")
             )
         beaten[rivals[differs]] = True
     return [share.only(~lost) for share, lost in zip(shares, np.split(beaten, starts[1:-1]), strict=True)]

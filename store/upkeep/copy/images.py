@@ -32,7 +32,8 @@ def enter_images(share: Share, writer: StoreWriter, on_progress: Callable[[int, 
             if stored and stored.content == entry.content:
                 entry = _joined(stored, entry)
             # An id that the target knows goes on meaning what it meant there.
-            if earlier := [each for each in share.old_ids.get(index, ()) if not catalog.slots_with(each)]:
+            unknown = (each for each in share.old_ids.get(index, ()) if not catalog.slots_with(each))
+            if earlier := [each for each in unknown if share.brings(each, index)]:
                 old_ids[entry.id] = earlier
             if earlier or entry != stored:
                 entries.append(entry)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ from featshard.store.writer import StoreWriter
 
 SHARDS_AT_ONCE = 64
 Progress = Callable[[str, int, int], None]
+
+
+class _Failed(NamedTuple):
+    failure: Failure
+    had_image: bool  # in its own store, from before the file went bad
 
 
 class Copying:
@@ -72,23 +78,23 @@ class Copying:
         self._writer.publish(shards)
         self.bytes += sum(shard.entry.size for shard in shards)
 
-    def _join_failures(self, then: Snapshot, theirs: list[Failure]) -> None:
-        """A failure goes if the other side has the image."""
+    def _join_failures(self, then: Snapshot, theirs: list[_Failed]) -> None:
+        """A failure goes if another store has the image."""
         ours = (now := self._writer.snapshot()).failures()
-
-        def has_come(failure: Failure) -> bool:
-            return then.catalog.position(failure.id) is None and now.catalog.position(failure.id) is not None
-
-        joined = {each.id: each for each in theirs if then.catalog.position(each.id) is None}
-        kept = [each for each in ours if not has_come(each)]
+        kept = [x for x in ours if _has_image(then, x) or not _has_image(now, x)]
+        joined = {x.id: x for x, had_image in theirs if not _has_image(then if had_image else now, x)}
         for each in ours:
             joined.pop(each.id, None)
         if (failures := [*kept, *joined.values()]) != ours:
             self._writer.replace_failures(failures)
 
 
-def _failures(snapshot: Snapshot, prefix: str) -> list[Failure]:
-    return [replace(each, id=prefix + each.id) for each in snapshot.failures()]
+def _has_image(snapshot: Snapshot, failure: Failure) -> bool:
+    return snapshot.catalog.position(failure.id) is not None
+
+
+def _failures(snapshot: Snapshot, prefix: str) -> list[_Failed]:
+    return [_Failed(replace(x, id=prefix + x.id), _has_image(snapshot, x)) for x in snapshot.failures()]
 
 
 def has_strays(snapshot: Snapshot) -> bool:

@@ -31,7 +31,8 @@ def _moved(share: Share, is_claimed: np.ndarray, claims: dict[str, list[Claim]])
             other, at = max(later, key=lambda claim: len(claim[0].old_ids[claim[1]]))
             new = other.entry(at)
             stamp = new.stamp if new.content == entry.content else 0
-            moved[index] = entry._replace(id=new.id, source=new.source, stamp=stamp)
+            source = entry.source if entry.source.imported else new.source  # only `link` gives it a photograph
+            moved[index] = entry._replace(id=new.id, source=source, stamp=stamp)
             ids.add(entry.id)
     # It stays where it is if its own store has another picture under the new id.
     return {at: new for at, new in moved.items() if new.id in ids or share.content_of(new.id) in (None, new.content)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from featshard.store.layout.versions import Version
 from featshard.store.snapshot import Snapshot
-from featshard.store.upkeep.copy.clashes import current_versions, without_rivals
+from featshard.store.upkeep.copy.clashes import check_layouts, current_versions, without_rivals
 from featshard.store.upkeep.copy.moves import following_moves
 from featshard.store.upkeep.copy.shards import Load, lacking_records
 from featshard.store.upkeep.copy.shares import Share, chosen_versions
@@ -23,7 +23,8 @@ class Plan:
     @classmethod
     def of(cls, shares: Sequence[Share], target: Snapshot, *, replace: bool) -> "Plan":
         """Raises ConflictError for a clash."""
-        own = Share(target, np.arange(len(target.catalog)), chosen_versions(target.manifest, None, None))
+        own = Share(target, np.arange(len(target.catalog)), chosen_versions(target, None, None))
+        check_layouts([own, *shares])
         current = current_versions([own, *shares])
         own, *shares = following_moves([own, *shares])
         _, *shares = without_rivals([own, *shares], replace)

@@ -19,7 +19,7 @@ from featshard.store.layout.versions import Version
 from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Snapshot
 from featshard.store.threads import map_ahead
-from featshard.store.upkeep.copy.clashes import AS_ANOTHER_SET
+from featshard.store.upkeep.copy.clashes import ways_out
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.wording import counted
 
@@ -82,7 +82,7 @@ def _chosen(offers: Sequence[Load], may_replace: bool) -> list[Load]:
             raise ConflictError(
                 f"{here.snapshot.location} and {there.snapshot.location} have different values in "
                 f"{here.version.group} for {counted(len(differing), 'image')}. Take the second store's with "
-                f"--replace, leave the group out with --features, or {AS_ANOTHER_SET}."
+                f"--replace, if they are right. {ways_out(there.snapshot, there.version_id)}"
             )
         winners[key_numbers[differing]] = order[differing]
     return [each._replace(locations=joined[winners[owners[winners] == at]]) for at, each in enumerate(offers)]

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from featshard.store.errors import NotFoundError
+from featshard.store.errors import FeatshardError, NotFoundError
 from featshard.store.layout.catalog import ImageEntry, id_hashes
 from featshard.store.layout.manifest import Manifest, Source
 from featshard.store.layout.versions import Version, group_name, recipe_settings
@@ -51,11 +51,24 @@ class Share:
     @cached_property
     def old_ids(self) -> dict[int, list[str]]:
         """By index."""
-        indexes, found = np.full(len(self.snapshot.catalog), -1), defaultdict(list)
-        indexes[self.positions] = np.arange(len(self.positions))
+        found = defaultdict(list)
         for old_id, position in self.snapshot.catalog.old_ids():
-            found[int(indexes[position])].append(self.prefix + old_id)
+            found[int(self._indexes[position])].append(self.prefix + old_id)
         return {index: old_ids for index, old_ids in found.items() if index >= 0}
+
+    def brings(self, old_id: str, index: int) -> bool:
+        """Not if it finds another image in the source, and would find this one in the copy. There it goes to the
+        image that has it now, or else to the last to be entered."""
+        catalog, name = self.snapshot.catalog, old_id.removeprefix(self.prefix)
+        holder = self._indexes[catalog.resolve(name)]
+        return bool(holder >= index or (holder >= 0 and catalog.position(name) is not None))
+
+    @cached_property
+    def _indexes(self) -> NDArray[np.intp]:
+        """By position in the source; -1 for an image that is left out."""
+        indexes = np.full(len(self.snapshot.catalog), -1)
+        indexes[self.positions] = np.arange(len(self.positions))
+        return indexes
 
     def only(self, kept: NDArray[np.bool_]) -> "Share":
         if kept.all():
@@ -90,20 +103,36 @@ def check_groups(manifests: Sequence[Manifest], features: Collection[str]) -> No
 
 
 def chosen_versions(
-    manifest: Manifest, features: Collection[str] | None, feature_set: str | None
+    snapshot: Snapshot, features: Collection[str] | None, feature_set: str | None
 ) -> dict[str, Version]:
     """Every version of these groups or sets, and of the groups that their current versions are made from."""
+    manifest = snapshot.manifest
     versions = {id_: manifest.series[id_].version for id_ in (*manifest.current.values(), *manifest.series)}
     groups = {group for group in manifest.current if features is None or _is_named(group, features)}
     for group in list(groups):
         settings = recipe_settings(versions[manifest.current[group]].recipe)
         groups.update(versions[value].group for _, value in settings if isinstance(value, str) and value in versions)
     chosen = {id_: version for id_, version in versions.items() if version.group in groups}
-    if feature_set is None:
+    if feature_set is None or not chosen:
         return chosen
-    sets = {version.feature_set for version in chosen.values()}
-    renamed = sets.pop() if len(sets) == 1 else None
+    renamed = _set_to_rename(snapshot.location, {version.feature_set for version in chosen.values()}, feature_set)
     return {id_: in_set(x, feature_set) if x.feature_set == renamed else x for id_, x in chosen.items()}
+
+
+def _set_to_rename(location: str, sets: set[str | None], new_name: str) -> str | None:
+    """The only one, or else the first."""
+    if len(sets) == 1:
+        return next(iter(sets))
+    if None not in sets:
+        raise FeatshardError(
+            f"--set renames one set, and {location} gives {', '.join(sorted(map(str, sets)))}. "
+            "Choose one with --features."
+        )
+    if new_name in sets:
+        raise FeatshardError(
+            f"{location} has a set {new_name} already. Give --set another name, or leave that set out with --features."
+        )
+    return None
 
 
 def in_set(version: Version, feature_set: str | None) -> Version:

@@ -168,6 +168,62 @@ def test_own_arrays_that_differ_are_a_clash():
     assert copy("b", "a").bytes == 0
 
 
+def follow_advice(refusal, source, target):
+    options = re.search(r"on its own with (.*?--set) NAME", str(refusal.value))[1]
+    featshard("copy", source, "-o", target, *options.split(), "theirs")
+    return FeatureStore.open(target)
+
+
+def test_own_fields_in_another_order_are_not_read_as_each_other():
+    add_features(add("a", numbered(0, 1)), "mine", {"0.jpg": {"x": 1.0, "y": 2.0}})
+    add_features(add("b", numbered(1, 2)), "mine", {"1.jpg": {"y": 2.0, "x": 1.0}})
+    with pytest.raises(ConflictError, match="x, y in the first, and y, x in the second") as refusal:
+        copy("b", "a")
+    store = follow_advice(refusal, "b", "a")
+    assert store.groups() == ["regions", "grid", "mine", "theirs.mine"]
+    assert store.get("1.jpg", "theirs.mine") == {"x": 1, "y": 2}
+
+
+def test_a_clash_in_a_further_set_has_a_way_out_and_no_set_hides_another():
+    ours, theirs = (replace(REGIONS, group="dino.regions", recipe={"model": each}) for each in "ab")
+    add("a", numbered(0, 2), versions=[REGIONS, ours]), add("b", numbered(0, 2), versions=[REGIONS, theirs])
+    with pytest.raises(ConflictError) as refusal:
+        copy("b", "a")
+    assert follow_advice(refusal, "b", "a").version("theirs.regions").recipe == theirs.recipe
+    with pytest.raises(FeatshardError, match="has a set dino already"):
+        copy("b", "c", feature_set="dino")
+    with pytest.raises(FeatshardError, match=r"dino, theirs.*--features"):
+        copy("a", "c", features="dino,theirs", feature_set="new")
+
+
+def test_an_old_id_never_finds_another_picture_than_in_the_source():
+    add("a", numbered(0, 2)), move("a", {"photos/1.jpg": "photos/kept.jpg"}), add("a", {"photos/1.jpg": 9})
+    copy("a", "subset", images=["kept.jpg"])
+    assert "photos/1.jpg" not in FeatureStore.open("subset")
+    assert not has_trace("subset", b"photos/1.jpg")
+    remove("a", ["photos/1.jpg"]), add("a", {"photos/x.jpg": 5}), move("a", {"photos/x.jpg": "photos/y.jpg"})
+    move("a", {"photos/0.jpg": "photos/x.jpg"}), move("a", {"photos/x.jpg": "photos/z.jpg"})
+    copy("a", "whole")
+    assert [FeatureStore.open(root).image("photos/x.jpg").id for root in ("a", "whole")] == ["photos/z.jpg"] * 2
+
+
+def test_a_failure_goes_if_another_source_has_the_image():
+    with open_writer(add("a", numbered(0, 1))) as writer:
+        writer.publish(failures=[Failure(f"photos/{n}.jpg", f"/{n}.jpg", "the file is empty") for n in range(3)])
+    copy(["a", add("b", numbered(1, 2))], "both")
+    assert [each.id for each in FeatureStore.open("both").failures()] == ["photos/0.jpg", "photos/2.jpg"]
+
+
+def test_a_removal_from_a_copy_leaves_no_digest_from_before_an_edit():
+    before = FeatureStore.open(shutil.copytree(TRAINED, "a")).image("scene0")
+    with open_writer("a") as writer:
+        entry = writer.at_opening.catalog.entry(writer.at_opening.catalog.position(before.id))
+        writer.publish(images=[entry._replace(content=content_digest(b"edited"))])
+    assert before.digest in ConceptRecipe.of_store(Snapshot("a")).learned_from()
+    copy("a", "b"), remove("b", [before.id])
+    assert not has_trace("b", before.digest)
+
+
 def test_float32_takes_the_place_of_a_rounded_record_and_never_the_reverse():
     add("rounded", numbered(0, 2), precision="bfloat16"), add("exact", numbered(0, 2))
     assert copy("rounded", "exact").bytes == 0
@@ -219,6 +275,7 @@ def test_trained_concepts_follow_earlier_ones_only_if_every_image_has_them():
     copy(TRAINED, write_store("earlier", range(3)))
     copy(write_store("stale", range(3)), "earlier")
     assert FeatureStore.open("earlier").version("concepts").id == trained
+    add_features(write_store("both", [50]), "mine", {"scene50": {"x": 1}})
     with pytest.raises(ConflictError) as refusal:
         copy([TRAINED, write_store("more", [50])], "both")
     features, store, lender = re.search(r"--features (\S+)\. .* (\S+) --from (\S+)`", str(refusal.value)).groups()

@@ -165,3 +165,15 @@ def test_a_copy_refuses_imports_from_two_networks():
     with pytest.raises(ConflictError, match="different networks"):
         copy("b", "a")
     assert copy("b", "a", feature_set="theirs").new == 8
+
+
+def test_imports_of_the_same_photographs_merge_once_they_are_linked():
+    import_features(table({1: 1}), "a", detector="ours"), import_features(table({1: 2}), "b", detector="theirs")
+    copy("a", "stale"), link("a", photo(1).parent)
+    with pytest.raises(ConflictError, match="featshard link"):
+        copy("stale", "a")
+    copy("stale", "a", replace=True)
+    assert link("a", "val2014").linked == link("b", "val2014").linked == 1
+    assert copy("b", "a", feature_set="theirs").images == 1
+    found = [FeatureStore.open("a").get(1, group)["features"] for group in ("regions", "theirs.regions")]
+    np.testing.assert_equal(found, [features_of(1), features_of(2)])
