@@ -1,5 +1,8 @@
 """The export job: one group of a store as a table, or in another tool's format."""
 
+import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -26,6 +29,7 @@ from featshard.store.outputs import Output
 from featshard.store.snapshot import Failure
 
 NEED_BOXES = ("bottom-up", "lxmert")
+ID_LIST, LABEL_LIST = ".ids.jsonl", ".names.json"
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ def export_features(
             f"{format} cannot hold {version.group}. Every format takes regions, npz also takes the grid, and "
             "parquet and npy take any group."
         )
-    target = Output(output, overwrite=overwrite, folder_of=npz.folder_names(version.kind) if format == "npz" else ())
+    folders = npz.folder_names(version.kind) if format == "npz" else ()
+    target = (checked_target := partial(Output, output, overwrite=overwrite, folder_of=folders))()
     ids = list(features.ids(version.id))
     if format in NEED_BOXES:
         _check_boxes(features, version, ids, format)
@@ -73,10 +78,10 @@ def export_features(
     else:
         columns = {"image_column": image_column, "caption_column": caption_column}
         names, failures = declared_names(features, ids, captions, format, ignore_folders, **columns)
-    list_path = target.path.with_name(f"{target.path.name}.ids.jsonl")
+    list_path, labels_path = (Path(f"{target.path}{ending}") for ending in (ID_LIST, LABEL_LIST))
     id_list = Output(list_path, overwrite=overwrite) if format == "npy" or not (names or is_table) else None
     has_labels = format in ("lxmert", "npy") and version.names
-    label_list = has_labels and Output(target.path.with_name(f"{target.path.name}.names.json"), overwrite=overwrite)
+    label_list = has_labels and Output(labels_path, overwrite=overwrite)
     paths = npy.paths(target.path, version) if format == "npy" else {}
     arrays = {field: Output(path, overwrite=overwrite) for field, path in paths.items() if path != target.path}
     names = names or {image: str(features.position(image)) for image in ids}
@@ -99,16 +104,32 @@ def export_features(
             npy.write(drafts, stack.enter_context(id_list.draft()), Table(features, version, list(names), progress))
         else:
             writer_of(format)(draft, images())
-            if id_list:
-                lines = ({"id": int(name), "image": image} for image, name in names.items())
-                id_list.write(msgspec.json.Encoder().encode_lines(lines))
+        if id_list or label_list:
+            _withdraw(checked_target(), draft)
+        written = {each.path for each in (id_list, label_list, *arrays.values()) if each}
+        for path in {list_path, labels_path, *(_field_files(features, target.path) if paths else ())} - written:
+            with suppress(FeatshardError):  # an earlier export's file would mislead, but only our own may go
+                Output(path).path.unlink(missing_ok=True)
+        if id_list and not is_table:
+            lines = ({"id": int(name), "image": image} for image, name in names.items())
+            id_list.write(msgspec.json.Encoder().encode_lines(lines))
         if label_list:  # the file has only their ids, which its readers would take for Visual Genome's
             label_list.write(msgspec.json.encode(version.names))
-    if not id_list:
-        with suppress(FeatshardError):  # an earlier export's list would mislead, but only our own may go
-            Output(list_path).path.unlink(missing_ok=True)
     seconds = time.monotonic() - started
     return ExportReport(len(names), left_out, len(failures), failures, str(list_path) if id_list else None, seconds)
+
+
+def _withdraw(target: Output, draft: Path) -> None:
+    """If the job ends between two files, an earlier output must not be left beside the new list of ids."""
+    if (earlier := target.path.resolve()).exists():
+        shutil.copymode(earlier, draft)
+        earlier.replace(Path(tempfile.mkdtemp(dir=draft.parent), earlier.name))  # it goes with the draft's folder
+
+
+def _field_files(store: FeatureStore, output: Path) -> set[Path]:
+    """Those that any of its groups would have beside `output`, unless they are exports of their own."""
+    paths = {path for group in store.groups() for path in npy.paths(output, store.version(group)).values()}
+    return {path for path in paths - {output} if not os.path.exists(f"{path}{ID_LIST}")}
 
 
 def _version(store: FeatureStore, group: str, feature_set: str | None) -> Version:

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featshard.pipelines import add_features, export_features
-from featshard.store import FeatshardError, FeatureStore
+from featshard.store import FeatshardError, FeatureStore, outputs
 from featshard.store.formats import TABLE_FORMATS, tables
 from featshard.store.layout.versions import VARIABLE, Field, Version
 from tests.support.photos import featshard
@@ -96,6 +97,29 @@ def test_a_file_of_the_users_beside_the_output_stops_it(store):
     with pytest.raises(FeatshardError, match=r"out\.boxes\.npy.*--overwrite"):
         export_features(store, "out.npy", format="npy")
     assert [path.read_text() for path in Path().glob("out*")] == ["mine"]
+
+
+def test_nothing_stays_of_an_earlier_export_under_that_name(store):
+    for group, name in (("regions", "out.npy"), ("regions", "out.other.npy"), ("global", "out.npy")):
+        export_features(store, name, format="npy", group=group)
+        Path("out.notes.npy").write_text("mine")
+    left = {path.name for path in Path().glob("out*")}
+    assert {x for x in left if "other" not in x} == {"out.npy", "out.npy.ids.jsonl", "out.notes.npy"}
+    assert left >= {"out.other.npy", "out.other.boxes.npy", "out.other.npy.names.json"}
+
+
+def test_an_interrupted_export_never_pairs_old_rows_with_new_ids(store, monkeypatch):
+    export_features(store, "out.npy", format="npy", group="global")
+    Path("out.npy").chmod(0o600)
+    again = partial(export_features, store, "out.npy", format="npy", group="global")
+    again()
+    assert Path("out.npy").stat().st_mode & 0o777 == 0o600
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "sync", lambda path: path.name == "out.npy" and 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            again(captions=write_captions(Path("c.json"), [4], [1], []))
+    assert not Path("out.npy").exists()
+    assert again().exported == len(lines("out.npy.ids.jsonl")) == len(np.load("out.npy"))
 
 
 def test_the_manuals_example_reads_an_export(store):
