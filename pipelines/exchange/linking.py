@@ -25,7 +25,7 @@ from featshard.store.layout.attachments import ATTACHMENT, Folds, folds_of, with
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.copies import read_log
 from featshard.store.layout.shards import ShardWriter
-from featshard.store.names import NameFinder
+from featshard.store.names import Fit, NameFinder, closest
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.threads import map_ahead
 from featshard.store.upkeep.vacuum import live_records, rewrite_shards
@@ -74,7 +74,8 @@ def link(
         finder, pairs = NameFinder(inputs, "these folders", ignore_folders=ignore_folders), []
         for position, image in _imported(snapshot):
             try:
-                found = finder.find(image.id.removeprefix(f"{image.source.name}/"), store)
+                names = (image.id, image.id.removeprefix(f"{image.source.name}/"))
+                found = next(filter(None, (finder.find(each, store) for each in names)), None)
             except AmbiguousNameError as error:
                 report.failures.append(Failure(image.id, image.source.folder, str(error)))
                 continue
@@ -90,6 +91,7 @@ def link(
                 "numbered by a caption file, import them with --captions."
             )
         job = _Linking(writer, report)
+        pairs = job.without_ties(pairs)
         with closing(map_ahead(_read, pairs, threads=READING_THREADS, ahead=4 * READING_THREADS)) as photos:
             for done, (pair, photo) in enumerate(zip(pairs, photos, strict=True), 1):
                 job.take(pair, photo)
@@ -128,6 +130,21 @@ class _Linking:
         self._left: dict[str, set[int]] = defaultdict(set)  # shards that some images no longer need
         self._checksums: dict[tuple[str, bytes], bytes] = {}  # of the new records, by version and key
         self._begin_shards()
+
+    def without_ties(self, pairs: Sequence[_Pair]) -> list[_Pair]:
+        """A photograph keeps the first features that it is given, so the image whose name fits it best goes first."""
+        claims: dict[str, dict[str, _Pair]] = defaultdict(dict)
+        for pair in pairs:
+            claims[pair.photo.id][self._catalog.id(pair.position)] = pair
+        kept: list[_Pair] = []
+        for photo, rivals in claims.items():
+            best = closest(photo, rivals, Fit.NONE) if len(rivals) > 1 else list(rivals)
+            if len(best) > 1 and self._differ([rivals[each].position for each in best]):
+                reason = f"its name fits {examples(best)}, whose features differ; give the --name of the right import"
+                self._report.failures += (Failure(x, printable(pair.path), reason) for x, pair in rivals.items())
+            else:
+                kept += ({each: rivals[each] for each in best} | rivals).values()
+        return kept
 
     def take(self, pair: _Pair, photo: ImageEntry | ImageError) -> None:
         image = self._catalog.entry(pair.position)
@@ -181,6 +198,13 @@ class _Linking:
         self._entries.append(photo)
         self._contents[image.content] = photo.content
         self._moves |= {image.id: photo.id} if image.id != photo.id else {}
+
+    def _differ(self, positions: list[int]) -> bool:
+        for id_, places in self._places.items():
+            locations = self._snapshot.locations(id_).entries[places[positions][places[positions] >= 0]]
+            if len({self._snapshot.read(id_, x).data[records.CHECKSUM_SIZE :] for x in locations.tolist()}) > 1:
+                return True
+        return False
 
     def _check_size(self, image: ImageEntry, photo: ImageEntry, locations: dict[str, np.ndarray]) -> None:
         """Boxes are in pixels, so on a scaled or turned photograph they would be wrong."""

@@ -177,3 +177,19 @@ def test_imports_of_the_same_photographs_merge_once_they_are_linked():
     assert copy("b", "a", feature_set="theirs").images == 1
     found = [FeatureStore.open("a").get(1, group)["features"] for group in ("regions", "theirs.regions")]
     np.testing.assert_equal(found, [features_of(1), features_of(2)])
+
+
+def test_of_two_imports_with_one_name_only_the_closer_gets_the_photograph():
+    for name, seed in (("train", 1), ("val", 2), ("again", 2)):
+        import_features(table({"frame": seed}), "store", name=name)
+        write_image(Path(name, "frame.png"), seed)
+    write_image(Path("other/frame.png"), 3)
+    assert link("store", "other").failed == 3
+    report = link("store", "val")
+    assert (report.linked, [each.id for each in report.failures]) == (2, ["train/frame"])
+    assert link("store", ["train", "val"]).linked == 1
+    store = FeatureStore.open("store")
+    np.testing.assert_equal(
+        {image: store.get(image, "regions")["features"] for image in store},
+        {"train/frame.png": features_of(1), "val/frame.png": features_of(2)},
+    )
