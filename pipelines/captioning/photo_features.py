@@ -11,7 +11,7 @@ from featshard.captioner.run_folder import Run
 from featshard.compute.resources import Resources, ran_out_of_memory
 from featshard.compute.runtime import DeviceMemoryError, Runtime, memory_checked
 from featshard.extract.extractor import Extractor, Prepared
-from featshard.extract.images import NO_MEMORY, ImageError, as_viewed, decoded, read_image_file
+from featshard.extract.images import NO_MEMORY, ImageError, decoded, read_image_file
 from featshard.extract.producer import Photo
 from featshard.extract.recipe import Existing, Recipe, recipe_of
 from featshard.extract.settings import MovedWeights
@@ -71,7 +71,7 @@ class PhotoEncoder:
 
         try:
             if isinstance(photo.content, Image.Image):
-                return of(image := as_viewed(photo.content), image.tobytes())
+                return of(photo.content, photo.content.tobytes())
             data = read_image_file(photo.content) if isinstance(photo.content, str) else photo.content
             with decoded(data) as image:
                 return of(image, data)

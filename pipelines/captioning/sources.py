@@ -43,12 +43,12 @@ def choose_stored(runs: Sequence[Run], store: FeatureStore, choice: Choice) -> C
         return Item(info.id, str(info.path or info.id), info.digest)
 
     ids = list(dict.fromkeys(store.image(name).id for name in choice.names) or store.ids())
-    ids = _of_split(runs[0], choice, ids, store.location, store.old_ids())
+    ids, missing = _of_split(runs[0], choice, ids, store.location, store.old_ids())
     for run in runs:
         require_features(run, store, ids)
     failures = changed_photographs(store, ids)
     stale = {failure.id for failure in failures}
-    return Chosen([image for image in ids if image not in stale], item_of, failures)
+    return Chosen([image for image in ids if image not in stale], item_of, missing + failures)
 
 
 def choose_photographs(run: Run, source: Path, choice: Choice) -> Chosen:
@@ -62,24 +62,27 @@ def choose_photographs(run: Run, source: Path, choice: Choice) -> Chosen:
             raise NotFoundError(f"{source} has no image {name!r}.")
         return image
 
-    ids = _of_split(run, choice, list(dict.fromkeys(map(named, choice.names))) or sorted(files), source)
+    ids, missing = _of_split(run, choice, list(dict.fromkeys(map(named, choice.names))) or sorted(files), source)
+    failures = [Failure(image, printable(files[image].path), error) for image in ids if (error := files[image].error)]
     return Chosen(
         [image for image in ids if not files[image].error],
         lambda image: Item(image, files[image].path, files[image].stamp.to_bytes(8)),
-        [Failure(image, printable(files[image].path), error) for image in ids if (error := files[image].error)],
+        missing + failures,
     )
 
 
 def _of_split(
     run: Run, choice: Choice, ids: list[str], source: object, old_ids: dict[str, str] | None = None
-) -> list[str]:
+) -> tuple[list[str], list[Failure]]:
+    """Its images that are here, and a failure for each other one, which may have been removed since the training."""
     if not (split := choice.split):
-        return ids
+        return ids, []
     wanted, finder = run.splits()[split], NameFinder(ids, source, ignore_folders=choice.ignore_folders, old_ids=old_ids)
     matches = finder.match(wanted, run.folder)
-    if missing := sorted(set(wanted).difference(*matches.values())):
+    if (missing := sorted(set(wanted).difference(*matches.values()))) and not matches:
         raise FeatshardError(
             f"{len(missing):,} images of the run's {split} split are not here: {examples(missing)}."
             + finder.folder_advice(missing)
         )
-    return list(matches)
+    reason = f"it is in the run's {split} split, and not in {source}."
+    return list(matches), [Failure(each, each, reason + finder.folder_advice([each])) for each in missing]

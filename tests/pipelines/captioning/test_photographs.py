@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageSequence
 
 from featshard.captioner.search_settings import SearchSettings
 from featshard.extract.images import ImageError
@@ -84,6 +85,33 @@ def test_arrays_ids_and_repeats_mix_in_one_list(home, captioner, stored):
     assert [each.image for each in found[:2]] == ["photos/deep.png", "image 1"]
     assert_same(captioner(np.stack([pixels] * 2)), stored[:1] * 2)
     assert captioner([]) == []
+
+
+def test_frames_of_one_pil_image_are_taken_as_they_come(home, captioner, tmp_path):
+    frames = [loaded(write_image(tmp_path / f"{seed}.png", seed)) for seed in range(4)]
+    frames[0].save(tmp_path / "film.tif", save_all=True, append_images=frames[1:])
+
+    def pasted():
+        canvas = frames[0].copy()
+        for frame in frames:
+            canvas.paste(frame)
+            yield canvas
+
+    expected = captioner(frames)
+    assert_same(captioner(pasted()), expected)
+    with Image.open(tmp_path / "film.tif") as film:
+        assert_same(captioner(ImageSequence.Iterator(film)), expected)
+
+
+def test_any_open_file_is_read_whole_and_named(home, captioner, stored):
+    with tempfile.NamedTemporaryFile() as wrapped:
+        for file in (wrapped, io.BytesIO()):
+            file.write((home / "photos/plain.png").read_bytes())
+            assert_same([captioner(file)], stored[:1])
+    with (home / "photos/plain.png").open() as text, pytest.raises(ImageError, match=r'plain\.png.*"rb"'):
+        captioner(text)
+    with pytest.raises(ImageError, match=r"plain\.png: cannot be read"):
+        captioner(text)
 
 
 def test_samples_and_attention_are_those_of_the_stored_image(home, captioner):

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from featshard.captioner.caption_files import Caption
 from featshard.cli.caption import command
-from featshard.pipelines import caption, train
+from featshard.pipelines import caption, remove, train
 from featshard.pipelines.captioning.ensemble import Ensemble
 from featshard.store import FeatshardError
 from featshard.store.layout.catalog import ImageEntry, content_digest
@@ -107,6 +107,12 @@ def test_a_split_reaches_into_another_folder_only_on_request(run, tmp_path):
         caption(run, store, split="val")
     found = caption(run, store, split="val", ignore_folders=True).captions
     assert {each.image for each in found} == {f"holiday/scene{number}.jpg" for number in (9, 10, 11)}
+
+
+def test_a_split_goes_on_without_a_removed_image(run, tmp_path):
+    remove(store := write_store(tmp_path / "store", range(12)), ["scene10"])
+    report = caption(run, store, split="val")
+    assert (report.captioned, [each.id for each in report.failures]) == (2, ["scenes/scene10.jpg"])
 
 
 @pytest.mark.filterwarnings("error:Glyph")
