@@ -91,7 +91,7 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
             "since a disk may only be unmounted. If a folder is gone for good, give it to `featshard remove`:",
             err=True,
         )
-        say_list(sorted({f"{each.rpartition('/')[0]}/" for each in report.out_of_reach}), err=True)
+        say_list(report.lost_folders, err=True)
     moved = f", moved {report.moved:,}" if report.moved else ""
     ids = f"New images {report.new:,}, replaced {report.replaced:,}{moved}."
     conclude(f"{ids} Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

@@ -5,39 +5,48 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
+from pathlib import Path
 
 from featshard.store.errors import AmbiguousNameError, NotFoundError
+from featshard.store.layout.catalog import content_digest
 from featshard.store.names import as_path, escaped, without_extension
 from featshard.store.snapshot import Snapshot
-from featshard.store.wording import quoted
+from featshard.store.wording import examples, quoted
 
 
 class Selection:
     """A name is an image's, as everywhere; or the folder that ids begin with; or the path of a file or folder that
-    images came from. Inputs that only ever failed are found too, since the store lists their names."""
+    images came from. Inputs that only ever failed are found too, since the store lists their names.
 
-    def __init__(self, snapshot: Snapshot, names: Iterable[str]) -> None:
+    For a job that destroys, `wary` passes over a name that may be the id or the path of another image than it fits."""
+
+    def __init__(self, snapshot: Snapshot, names: Iterable[str], *, wary: bool = False) -> None:
         self._snapshot, self._catalog = snapshot, snapshot.catalog
+        self._tops = tuple(as_path(f"{source.name}/") for source in snapshot.manifest.sources if source.name)
         self.positions: set[int] = set()
         self.failed: set[str] = set()  # ids
-        self.unknown = [name for name in names if not self._add(name)]
+        self.unknown = [name for name in names if not self._add(name, wary)]
 
-    def _add(self, name: str) -> bool:
+    def _add(self, name: str, wary: bool) -> bool:
         given = escaped(name)
-        ids = [given] if self._is_known(given) else self._in_folder(given)
+        ids = self._exactly(given)
         if ids and ids != [given] and not given.endswith("/"):
             self._refuse_if_an_image_too(given)
         if ids := ids or self._at_path(name):
             self.positions.update(at for each in ids if (at := self._catalog.position(each)) is not None)
             self.failed.update(self._failed_ids.intersection(ids))
-        elif (position := self._image(given)) is not None:
+        elif (position := self._image(given)) is not None and not (wary and self._may_mean_another(name)):
             self.positions.add(position)
         else:
             return False
         return True
 
-    def _is_known(self, image_id: str) -> bool:
-        return image_id in self._failed_ids or self._catalog.position(image_id) is not None
+    def _exactly(self, name: str) -> list[str]:
+        """The image with this id, or all in this folder. A folder that could not be read is itself a failure."""
+        if self._catalog.position(name) is not None:
+            return [name]
+        return [*self._failed_ids.intersection((name, name.removesuffix("/"))), *self._in_folder(name)]
 
     def _image(self, name: str) -> int | None:
         try:
@@ -47,6 +56,15 @@ class Selection:
         except NotFoundError:
             return None
         return position
+
+    def _may_mean_another(self, name: str) -> bool:
+        """Once `photos/a.jpg` has gone, its id fits `theirs/photos/a.jpg`, and the other way round."""
+        slot, path = self._catalog.slot_named(escaped(name)), as_path(name)
+        further_folders = path.count("/") - as_path(self._catalog.id_in(slot)).count("/")
+        if further_folders <= 0:
+            return further_folders < 0 and path.startswith(self._tops)
+        content = self._catalog.entry(self._catalog.slots.positions[slot]).content
+        return not (os.path.isfile(name) and content_digest(Path(name).read_bytes()) == content)
 
     def _refuse_if_an_image_too(self, folder: str) -> None:
         if (position := self._image(folder)) is not None:
@@ -67,21 +85,32 @@ class Selection:
         if "/" not in name or "\0" in name:
             return []
         folder, last = os.path.split(os.path.abspath(os.path.expanduser(name)))
-        paths = {os.path.join(os.path.realpath(folder), last), os.path.realpath(os.path.join(folder, last))}
+        paths = {os.path.join(os.path.realpath(folder), last)}
+        paths |= {os.path.realpath(each) for each in paths if os.path.isdir(each)}
         ids: list[str] = []
-        for path in map(escaped, paths if os.path.isdir(name) else {os.path.join(os.path.realpath(folder), last)}):
-            for source in self._snapshot.manifest.sources:
-                if source.imported or not source.folder:
-                    continue
-                if f"{source.folder}/".startswith(f"{path}/"):
-                    found = self._in_folder(f"{source.name}/")
-                elif path.startswith(f"{source.folder}/"):
-                    inside = source.name + path.removeprefix(source.folder)
-                    found = [inside] if self._is_known(inside) else self._in_folder(inside)
-                else:
-                    continue
-                positions = ((each, self._catalog.position(each)) for each in found)
-                ids += (each for each, at in positions if at is None or self._catalog.entry(at).source == source)
+        files: dict[bytes, str] = {}
+        for path, source in product(map(escaped, paths), self._snapshot.manifest.sources):
+            if source.imported or not source.folder:
+                continue
+            if f"{source.folder}/".startswith(f"{path}/"):
+                inside = f"{source.name}/"
+            elif path.startswith(f"{source.folder}/"):
+                inside = source.name + path.removeprefix(source.folder)
+            else:
+                continue
+            if not (found := self._exactly(inside)) and self._catalog.slots_with(inside):  # it has moved from there
+                ids.append(self._catalog.id(self._catalog.resolve(inside)))
+            for each in found:
+                if (at := self._catalog.position(each)) is None:
+                    ids.append(each)
+                elif (entry := self._catalog.entry(at)).source == source:
+                    ids.append(each)
+                    files |= {entry.content: each} if each == inside else {}
+        if len(files) > 1:  # a memory card's path, say
+            raise AmbiguousNameError(
+                f"{quoted(name)} has held {len(files)} different images: {examples(list(files.values()))}. "
+                "Give the full id."
+            )
         return ids
 
     @cached_property

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+import numpy as np
 from msgspec.structs import replace
 
 from featshard.store.backends.opening import Location, open_storage
@@ -30,6 +31,7 @@ from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Failure, Snapshot, failure_lines
 
 LOCK_PATIENCE = 3.0  # seconds: the service holds the lock for a moment to store an upload
+ERASED_AT_ONCE = 128 << 20  # bytes of shards; each commit writes the whole manifest
 
 
 @contextmanager
@@ -122,6 +124,12 @@ class StoreWriter:
         self._commit(manifest)
         taken()
 
+    def forget_old_ids(self, positions: Collection[int]) -> None:
+        """For images that other pictures are about to overwrite, which their old ids must not find."""
+        starts, ends = self.catalog().spans_meaning(positions, only_old=True)
+        if len(starts):
+            self._commit(replace(self.manifest, ids=self.logs.cut(self.manifest.ids, "ids", starts, ends)))
+
     def replace_failures(self, failures: Iterable[Failure]) -> None:
         self._commit(replace(self.manifest, failures=self.logs.append((), "failures", failure_lines(failures))))
 
@@ -168,16 +176,21 @@ class StoreWriter:
         self._enrolment = None
 
     def finish_erasing(self, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        """A shard at a time, so the disk needs room for only one."""
+        """A few shards at a time, so the disk needs little room."""
         if not self.manifest.is_erasing:
             return
         self.remove_unlisted()
-        snapshot, series = self.snapshot(), self.manifest.series
-        todo = [(id_, n) for id_ in series for n, shard in series[id_].shards.items() if shard.holds_removed]
-        for done, (version_id, number) in enumerate(todo, 1):
-            kept = {number: snapshot.locations(version_id).counting_in(number)}
-            self.publish(rewritten_shard(snapshot, version_id, kept, self.scratch), retire={version_id: [number]})
-            on_progress(done, len(todo))
+        snapshot, done = self.snapshot(), 0
+        total = sum(shard.holds_removed for shard in self.manifest.shards())
+        for version_id, series in snapshot.manifest.series.items():
+            if not (numbers := [number for number, shard in series.shards.items() if shard.holds_removed]):
+                continue
+            kept = snapshot.locations(version_id).counting_in(numbers)
+            rounds = np.cumsum([series.shards[number].size for number in numbers]) // ERASED_AT_ONCE
+            for some in map(list, np.split(np.array(numbers, object), np.flatnonzero(np.diff(rounds)) + 1)):
+                new = [x for n in some for x in rewritten_shard(snapshot, version_id, {n: kept[n]}, self.scratch)]
+                self.publish(new, retire={version_id: some})
+                on_progress(done := done + len(some), total)
         self._commit(replace(self.manifest, is_erasing=False))
         self.at_opening = self.snapshot()
 

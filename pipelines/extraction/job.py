@@ -52,7 +52,8 @@ class ExtractionReport:
     moved: int = 0  # images that have another id now, since their files were moved or renamed
     deleted: list[str] = dataclasses.field(default_factory=list)  # the ids of images whose files have been deleted
     pruned: int = 0  # how many of those were removed
-    out_of_reach: list[str] = dataclasses.field(default_factory=list)  # their folder is missing, empty or unreadable
+    out_of_reach: list[str] = dataclasses.field(default_factory=list)  # of those that lay in `lost_folders`
+    lost_folders: list[str] = dataclasses.field(default_factory=list)  # missing, unreadable or without images
 
 
 def extract(
@@ -170,9 +171,9 @@ def extract_by_recipe(
                     ShardJob(needed, resources.device, resources.precision, writer.scratch, _samples(inputs)), resources
                 )
             run.publish()
-        found = {each.id for each in inputs}
-        vanished = join_vanished(writer, found, {failure.id for failure in plan.failures}, plan.new)
-        deleted, out_of_reach = absent_images(writer.catalog(), writer.manifest.sources, paths, name, found)
+        found = {each.id: each.file.source for each in inputs}
+        vanished = join_vanished(writer, found, {failure.id for failure in plan.failures}, plan.new | plan.replaced)
+        deleted, out_of_reach, lost = absent_images(writer.catalog(), writer.manifest.sources, paths, name, found)
         if prune and deleted:
             snapshot = writer.snapshot()
             carry_out(Removal(snapshot, set(map(snapshot.catalog.resolve, deleted))), writer, reporter)
@@ -188,6 +189,7 @@ def extract_by_recipe(
         deleted=deleted,
         pruned=len(deleted) if prune else 0,
         out_of_reach=out_of_reach,
+        lost_folders=lost,
     )
 
 

@@ -3,17 +3,20 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from featshard.pipelines.extraction.absence import Folders, LostFolder, is_gone
 from featshard.pipelines.extraction.collector import collector_paused
 from featshard.pipelines.extraction.identity import Input
 from featshard.pipelines.extraction.planning import hashed_in_chunks
 from featshard.pipelines.reporting import Reporter
-from featshard.store.layout.catalog import Catalog, ImageEntry
-from featshard.store.layout.locations import key_prefixes
+from featshard.store.layout.catalog import Catalog, ImageEntry, id_hashes
+from featshard.store.layout.locations import KEY, among, key_prefixes
 from featshard.store.names import as_path, path_ends
 from featshard.store.writer import StoreWriter
 
@@ -24,13 +27,14 @@ def follow_displaced(inputs: list[Input], writer: StoreWriter, reporter: Reporte
     """For images whose name another picture has taken, as in a swap or a renumbering. They must move before that one
     is stored as their edit. `inputs` is brought up to date, and keeps the contents that were read."""
     changed = [at for at, each in enumerate(inputs) if not each.is_unchanged]
-    touched = [at for at in changed if (stored := inputs[at].stored) and stored.source == inputs[at].file.source]
+    touched = [at for at in changed if inputs[at].stored]
     _read(inputs, touched, reporter)
     displaced: dict[bytes, list[ImageEntry]] = defaultdict(list)
-    for each in (inputs[at] for at in reversed(touched)):
-        if each.stored and each.content and each.content != each.stored.content:
+    replacing = [x for at in touched if (x := inputs[at]).stored and x.content not in (None, x.stored.content)]
+    for each in reversed(replacing):
+        if each.stored and each.stored.source == each.file.source:
             displaced[each.stored.content].append(each.stored)
-    if not displaced:
+    if not replacing:
         return {}
     _read(inputs, sorted(set(changed).difference(touched)), reporter)
     moves: Moves = {}
@@ -40,19 +44,38 @@ def follow_displaced(inputs: list[Input], writer: StoreWriter, reporter: Reporte
         if is_news and (earlier := displaced.get(each.content or b"")):
             moves[(old := earlier.pop()).id] = each.id
             arrived[each.id] = old._replace(id=each.id, source=each.file.source, stamp=each.file.stamp)
+    writer.forget_old_ids(_overwritten([each for each in replacing if each.id not in moves], writer.catalog()))
     writer.publish(images=list(arrived.values()), moves=moves)
     inputs[:] = [x._replace(stored=arrived.get(x.id)) if x.id in arrived or x.id in moves else x for x in inputs]
     return moves
 
 
+def _overwritten(replacing: Sequence[Input], catalog: Catalog) -> list[int]:
+    """Where those images are whose new content is no edit: it is another image's, or comes from another folder."""
+    is_known = among(np.array([each.content for each in replacing], KEY), catalog.rows["content"]).tolist()
+    return [
+        catalog.resolve(each.id)
+        for each, known in zip(replacing, is_known, strict=True)
+        if known or (each.stored and each.stored.source != each.file.source)
+    ]
+
+
 @collector_paused()
 def join_vanished(writer: StoreWriter, found: Collection[str], failed: Collection[str], new: Collection[str]) -> Moves:
-    """For images whose file is gone, and whose content is in a file that this job `found`. It goes by the store as it
-    stands, so it also finishes what an interrupted job or an earlier release left."""
-    catalog = writer.catalog()
+    """For images whose file is gone, and whose content is in a file that this job `found`; in `new` ones, it has
+    only just appeared. It goes by the store as it stands, so it also finishes what an interrupted job or an earlier
+    release left."""
+    catalog, folders = writer.catalog(), Folders()
+    has_a_copy = _has_a_copy_among(found, catalog)
+
+    @cache
+    def has_moved(lost: LostFolder) -> bool:
+        """Or else it may be an unmounted disk, a few of whose photographs have long had copies here."""
+        return bool(has_a_copy[catalog.positions_under(lost.prefix, lost.source)].mean() > 0.5)
+
     moves: Moves = {}
     with_boxes: dict[str, ImageEntry] = {}
-    for positions in _with_equal_content(catalog):
+    for positions in _by_content(np.flatnonzero(has_a_copy), catalog):
         ids = {catalog.id(position): position for position in positions}
         if not (here := [each for each in ids if each in found and each not in failed]):
             continue
@@ -61,7 +84,9 @@ def join_vanished(writer: StoreWriter, found: Collection[str], failed: Collectio
         for old in (catalog.entry(position) for each, position in ids.items() if each not in found):
             alike = (by_end[end] for end in path_ends(as_path(old.id)) if end in by_end)
             home = catalog.entry(ids[next(alike, None) or next(in_turn)])
-            if _has_left(old, home):
+            if not ((was := old.source.path_of(old.id)) and _has_left(was, home.source.path_of(home.id))):
+                continue
+            if home.id in new or not (lost := folders.lost_around(old, was)) or has_moved(lost):
                 moves[old.id] = home.id
                 if old.boxes_digest and not home.boxes_digest:
                     with_boxes[home.id] = home._replace(boxes_digest=old.boxes_digest)
@@ -69,29 +94,27 @@ def join_vanished(writer: StoreWriter, found: Collection[str], failed: Collectio
     return moves
 
 
-def is_gone(path: Path) -> bool:
-    """Not if it only cannot be looked at."""
-    try:
-        path.lstat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
-def _has_left(old: ImageEntry, new: ImageEntry) -> bool:
+def _has_left(was: Path, now: Path | None) -> bool:
     """A Mac still finds a file by its old name, if only letter case or the encoding of accents changed."""
-    was, now = old.source.path_of(old.id), new.source.path_of(new.id)
-    if was is None or is_gone(was):
-        return was is not None
+    if is_gone(was):
+        return True
     is_respelled = was != now and as_path(str(was)).casefold() == as_path(str(now)).casefold()
     return is_respelled and os.path.exists(was) and os.path.exists(str(now)) and os.path.samefile(was, str(now))
 
 
-def _with_equal_content(catalog: Catalog) -> Iterator[list[int]]:
+def _has_a_copy_among(ids: Collection[str], catalog: Catalog) -> NDArray[np.bool_]:
+    """For each image, whether several have its content, and one of these does. Judged by eight bytes."""
     in_order = np.sort(prefixes := key_prefixes(catalog.rows["content"]))
-    shared = np.flatnonzero(np.isin(prefixes, in_order[1:][in_order[1:] == in_order[:-1]]))
+    shared = np.isin(prefixes, in_order[1:][in_order[1:] == in_order[:-1]])
+    if shared.any():
+        theirs = prefixes[shared][np.isin(catalog.rows["id_hash"][shared], id_hashes(ids))]
+        shared[shared] = np.isin(prefixes[shared], theirs)
+    return shared
+
+
+def _by_content(positions: NDArray[np.intp], catalog: Catalog) -> Iterator[list[int]]:
     groups = defaultdict(list)
-    for position, content in zip(shared.tolist(), catalog.rows["content"][shared].tolist(), strict=True):
+    for position, content in zip(positions.tolist(), catalog.rows["content"][positions].tolist(), strict=True):
         groups[content].append(position)
     return iter(groups.values())
 

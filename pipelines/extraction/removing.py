@@ -48,13 +48,14 @@ def remove(
     if not names:
         raise FeatshardError("Name the images or folders to remove, or give a file of names with --from-list.")
     with open_writer(store) as writer:
-        chosen = Selection(writer.at_opening, dict.fromkeys(names))
+        chosen = Selection(writer.at_opening, dict.fromkeys(names), wary=True)
         unknown = [escaped(name) for name in chosen.unknown]
         if writer.removal_was_interrupted:
             writer.finish_erasing()
             reporter.message("Finished a removal that had been interrupted.")
         if not (chosen.positions or chosen.failed):
             if writer.removal_was_interrupted:
+                reporter.message(f"The store now has no image or folder called {examples(unknown)}.")
                 return RemovalReport([], [], [], 0, [], time.monotonic() - started)
             raise NotFoundError(f"{writer.location} has no image or folder called {examples(unknown)}.")
         removal = Removal(writer.at_opening, chosen.positions, chosen.failed)
@@ -70,10 +71,19 @@ def remove(
             raise FeatshardError("Nothing was removed.")
         started = time.monotonic()
         carry_out(removal, writer, reporter)
+        if any((path := source.path_of(id_)) and os.path.exists(path) for id_, source, _ in removal.files()):
+            reporter.message("The photographs themselves stay, so extracting their folder again would add them again.")
     return replace(report, seconds=planning + time.monotonic() - started)
 
 
 def carry_out(removal: Removal, writer: StoreWriter, reporter: Reporter) -> None:
     """The uploads go first, since afterwards nothing would say where they are."""
     delete_uploads(kept_files(removal, writer.manifest), writer.manifest)
-    removal.carry_out(writer, partial(reporter.progress, "Erasing from shards"))
+    try:
+        removal.carry_out(writer, partial(reporter.progress, "Erasing from shards"))
+    finally:
+        if writer.manifest.is_erasing:
+            reporter.message(
+                "The images are no longer listed, but some files of the store still hold their features. "
+                "The next job that writes to it erases those, and so does the same command."
+            )

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +18,7 @@ from featshard.pipelines.extraction.scanning import printable
 from featshard.pipelines.extraction.shard_job import ShardJob, ShardOutput
 from featshard.pipelines.paths import PathLike, moved_weights
 from featshard.pipelines.reporting import Reporter
-from featshard.store.errors import MISSING, FeatshardError
+from featshard.store.errors import MISSING, DamagedStoreError, FeatshardError
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.upkeep.vacuum import live_records, rewrite_shards
 from featshard.store.upkeep.verify import Damage, DamagedShard, damaged_index, damaged_shards, readable
@@ -58,6 +59,8 @@ def repair(
         for version_ids in job.rounds():
             job.extract(version_ids, moved_weights(detector_weights, backbone_weights), resources)
         job.write_trained_concepts()
+        with suppress(DamagedStoreError):  # a missing shard may have stayed listed
+            writer.finish_erasing()  # damage may have stopped a removal
     failures = list(job.failures.values())
     computed = len({position for shard in shards for position in shard.lost} - job.failures.keys())
     damage += [shard.damage for shard in shards]

@@ -4,7 +4,7 @@ import hashlib
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -136,7 +136,30 @@ class Catalog:
                 yield old_id, self.slots.positions[slot]
 
     def first_id(self, position: int) -> str:
-        return self.id_in(self._first_slots[position]) or self.id(position)
+        return self.id_in(self._first_slots[position])
+
+    def positions_under(self, prefix: str, source: Source) -> NDArray[np.intp]:
+        """Where the images of a source are whose ids begin with `prefix`."""
+        is_theirs = np.isin(self.rows["source"], [at for at, each in enumerate(self._sources) if each == source])
+        if prefix != f"{source.name}/":
+            found = re.finditer(re.escape(b"\0" + prefix.encode()), self._ids)
+            ends_before = np.fromiter((each.start() for each in found), self._ends.format)
+            fits = np.zeros(len(self.slots), bool)
+            fits[np.searchsorted(self._ends, ends_before) + 1] = True
+            fits[:1] = self._ids.startswith(prefix.encode())
+            is_theirs &= fits[self.rows["slot"]]
+        return np.flatnonzero(is_theirs)
+
+    def spans_meaning(self, positions: Collection[int], *, only_old: bool = False) -> NDArray[np.int_]:
+        """The starts and ends, in the log of ids, of all that must be erased so that no id finds these images. An id
+        must not then fall back on an image that had it earlier: a second run of `remove` would take that one."""
+        wanted = set(positions)
+        slots = set(np.flatnonzero(np.isin(self.slots.position_array, list(wanted))).tolist())
+        for image_id in filter(None, list(map(self.id_in, slots))):
+            if self.resolve(image_id) in wanted:
+                slots.update(self.slots_with(image_id))
+        spans = (self.span_of(slot) for slot in slots if not (only_old and self.slots.is_current(slot)))
+        return np.array([span for span in spans if span[0] < span[1]], int).reshape(-1, 2).T
 
     def sources(self) -> tuple[Source, ...]:
         """Those that an image has now."""
@@ -168,18 +191,23 @@ class Catalog:
 
     def resolve(self, name: str | int) -> int:
         """Where the image with this id, file name, stem or COCO number is, or else the one that had it last."""
+        return self.slots.positions[self.slot_named(name)]
+
+    def slot_named(self, name: str | int) -> int:
+        """That of the id, present or old, by which a name finds its image."""
         slots = self.slots_with(name) if name and isinstance(name, str) else []
         if len(slots) == 1:
-            return self.slots.positions[slots[0]]
+            return slots[0]
         fitting = self._closest(str(name), slots or self._slots_named(str(name)))
-        candidates = sorted({self.slots.positions[x] for x in list(filter(self.slots.is_current, fitting)) or fitting})
+        fitting = list(filter(self.slots.is_current, fitting)) or fitting
+        candidates = sorted({self.slots.positions[slot] for slot in fitting})
         if not candidates:
             raise NotFoundError(f"The store has no image {name!r}.")
         if len(candidates) > 1:
             shown = ", ".join(map(self.id, candidates[:CANDIDATES_SHOWN]))
             more = ", …" if len(candidates) > CANDIDATES_SHOWN else ""
             raise AmbiguousNameError(f"{name!r} fits {len(candidates)} images: {shown}{more}. Give the full id.")
-        return candidates[0]
+        return fitting[0]
 
     def size_of(self, content: bytes) -> tuple[int, int] | None:
         """The width and height of any image that has, or once had, this content."""
@@ -227,8 +255,8 @@ class Catalog:
 
     @cached_property
     def _first_slots(self) -> list[int]:
-        positions, first = np.unique(self.slots.position_array, return_index=True)
-        return list(first[positions >= 0].tolist())
+        named = np.flatnonzero(np.diff(np.asarray(self._ends, np.int64), prepend=-1) > 1)
+        return list(named[np.unique(self.slots.position_array[named], return_index=True)[1]].tolist())
 
     @cached_property
     def _by_id(self) -> "_SortedColumn":

@@ -1,6 +1,6 @@
 """Where each record of a version lies: key -> shard, offset and size."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,11 +27,14 @@ class Locations:
         has_ties = (self._sorted_prefixes[1:] == self._sorted_prefixes[:-1]).any()  # a stable sort is far slower
         return key_prefixes(self.entries["key"]).argsort(stable=bool(has_ties)).astype(np.uint32)
 
-    def counting_in(self, shard: int) -> NDArray[Any]:
-        """The entries of a shard that no later one replaces."""
-        places = np.flatnonzero(self.entries["shard"] == shard)
-        counting: NDArray[Any] = self.entries[places[self.find(self.entries["key"][places]) == places]]
-        return counting
+    def counting_in(self, shards: Sequence[int]) -> dict[int, NDArray[Any]]:
+        """For each of these shards, its entries that no later one replaces."""
+        places = np.flatnonzero(np.isin(self.entries["shard"], shards))
+        counting = self.entries[places[self.find(self.entries["key"][places]) == places]]
+        counting = counting[counting["shard"].argsort(stable=True)]
+        column = np.ascontiguousarray(counting["shard"])
+        starts, ends = (column.searchsorted(shards, side) for side in ("left", "right"))
+        return {number: counting[start:end] for number, start, end in zip(shards, starts, ends, strict=True)}
 
     def count(self, keys: NDArray[Any]) -> int:
         """How many of these keys there are, judged by their first eight bytes. Far quicker than finding them."""

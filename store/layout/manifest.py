@@ -80,7 +80,8 @@ class Source(msgspec.Struct, frozen=True):
             return path
         # Bytes of a name that are not UTF-8 are stored as escapes, such as \xe9.
         unescaped = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), str(path).encode())
-        return Path(os.fsdecode(unescaped)) if os.path.lexists(unescaped) else path
+        real = Path(os.fsdecode(unescaped))
+        return real if os.path.lexists(real) or (real.parent != path.parent and os.path.isdir(real.parent)) else path
 
 
 NO_SOURCE = Source("", "")  # takes the place of one whose images were all removed

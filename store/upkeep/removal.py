@@ -48,7 +48,7 @@ class Removal:
 
     def carry_out(self, writer: StoreWriter, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
         manifest, logs = self._snapshot.manifest, writer.logs
-        starts, ends = np.array([self._catalog.span_of(slot) for slot in self._slots_to_blank()], int).reshape(-1, 2).T
+        starts, ends = self._catalog.spans_meaning(np.flatnonzero(~self._stays).tolist())
         sources = self._catalog.history["source"][~self._rows_to_drop]
         used = set(np.flatnonzero(np.bincount(sources[sources != MOVED])).tolist())
         without = replace(
@@ -74,15 +74,6 @@ class Removal:
         dropped = among(self._catalog.history["content"], self._contents)
         dropped |= self._is_their_row
         return dropped
-
-    def _slots_to_blank(self) -> set[int]:
-        """An id that meant one of these must not fall back on an image that had it earlier: a second run of the same
-        command would remove that one."""
-        catalog, slots = self._catalog, set(self._slots)
-        for slot in self._slots:
-            if (image_id := catalog.id_in(slot)) and not self._stays[catalog.resolve(image_id)]:
-                slots.update(catalog.slots_with(image_id))
-        return slots
 
     def _other_failures(self) -> list[Failure]:
         ids = (self._catalog.id_in(slot) for slot in self._slots)

@@ -144,7 +144,8 @@ class FolderAndDictionary(RuleBasedStateMachine):
         for name, seeds in self.history.items():
             history.setdefault(moves.get(name, name), set()).update(seeds)
         self.history, self.erased = history, self.erased - set(places)
-        self.old_ids = {old: moves.get(name, name) for old, name in self.old_ids.items()} | moves
+        overwritten = set(moves.values()) - set(moves)
+        self.old_ids = {old: moves.get(x, x) for old, x in self.old_ids.items() if x not in overwritten} | moves
         self.stored = {name: seed for name, seed in self.stored.items() if name not in moves} | files
         deleted = {name for name in self.stored if name.startswith(self.top) and name not in files}
         assert (set(report.deleted), report.moved) == (deleted, len(moves))

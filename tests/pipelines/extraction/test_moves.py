@@ -1,3 +1,4 @@
+import os
 import shutil
 from unittest import mock
 
@@ -11,7 +12,7 @@ from featshard.pipelines.extraction import job
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
 from tests.support.folders import extract_seeds, move, without_networks, write_files
-from tests.support.stores import assert_holds, marks_of, traces
+from tests.support.stores import assert_holds, marks_of, numbered, traces
 
 FILES = {"photos/a.jpg": 1, "photos/b.jpg": 2, "photos/sub/c.jpg": 3}
 
@@ -124,16 +125,79 @@ def test_deleted_files_are_reported_and_only_pruned_on_request(home):
     assert traces(home / "store", b"a.jpg", *marks_of(1)) == []
 
 
-@pytest.mark.parametrize("state", ["missing", "empty", "dangling", "unreadable"])
+@pytest.mark.parametrize("state", ["missing", "empty", "marked", "dangling", "unreadable"])
 @pytest.mark.parametrize("folder", ["photos/sub", "photos"])
 def test_a_folder_that_may_only_be_unmounted_is_never_pruned(home, folder, state):
     shutil.rmtree(home / folder)
     write_files(home, {"other/d.jpg": 4} | ({f"{folder}/.not-mounted": 0} if state == "empty" else {}))
+    if state == "marked":
+        write_files(home, {f"{folder}/NOT_MOUNTED": 0, f"{folder}/lib/Thumbs.db": 0})
     if state in ("dangling", "unreadable"):  # a link to itself cannot be read even by root
         (home / folder).symlink_to(home / ("nowhere" if state == "dangling" else folder))
     report = sync(home, ".", prune=True)
     assert (report.deleted, report.out_of_reach) == ([], [name for name in FILES if name.startswith(folder)])
+    assert report.lost_folders == [str(home / folder)]
     assert_holds(FeatureStore.open(home / "store"), FILES)
+
+
+def test_an_unmounted_disks_photograph_is_not_taken_for_its_copy_and_pruned_with_it(home):
+    write_files(home, {"laptop/a.jpg": 1, "laptop/d.jpg": 4})
+    sync(home, "laptop")
+    move(home, "photos", ".unplugged")
+    assert sync(home, "laptop").moved == 0
+    (home / "laptop/a.jpg").unlink()
+    assert sync(home, "laptop", prune=True).deleted == ["laptop/a.jpg"]
+    assert_lists(home, FILES | {"laptop/d.jpg": 4})
+
+
+def test_a_folder_that_was_copied_and_later_deleted_has_moved(home):
+    shutil.copytree(home / "photos", home / "pictures")
+    sync(home, "pictures")
+    shutil.rmtree(home / "photos")
+    assert sync(home, "pictures").moved == 3
+
+
+def test_what_a_renamed_top_folder_left_behind_is_reported_until_it_is_removed(home):
+    move(home, "photos", "pictures")
+    (home / "pictures/a.jpg").unlink()
+    for _ in range(2):
+        report = sync(home, "pictures", prune=True)
+        assert (report.pruned, report.out_of_reach) == (0, ["photos/a.jpg"])
+        vacuum(home / "store")
+    assert remove(home / "store", report.lost_folders).removed == ["photos/a.jpg"]
+    assert sync(home, "pictures").out_of_reach == []
+
+
+@pytest.mark.parametrize(("folder", "name"), [("sub", "mine"), (os.fsdecode(b"caf\xe9"), None)])
+def test_a_deleted_file_is_found_from_its_subfolder_whatever_the_names(tmp_path, folder, name):
+    write_files(tmp_path, {f"photos/{folder}/{x}.jpg": x for x in (1, 2)} | {f"photos/{folder}2/3.jpg": 3})
+    sync(tmp_path, name=name)
+    for each in (f"{folder}/1.jpg", f"{folder}2/3.jpg"):
+        (tmp_path / "photos" / each).unlink()
+    report = sync(tmp_path, f"photos/{folder}", prune=True)
+    assert ([each[-6:] for each in report.deleted], report.out_of_reach) == (["/1.jpg"], [])
+
+
+def test_the_old_ids_of_an_overwritten_picture_find_no_other(tmp_path):
+    write_files(tmp_path, numbered(1, 4))
+    sync(tmp_path)
+    move(tmp_path, "photos", "album")
+    sync(tmp_path, "album")
+    for seed in (2, 3):  # the first is deleted, and the rest are renumbered
+        move(tmp_path, f"album/{seed}.jpg", f"album/{seed - 1}.jpg")
+    sync(tmp_path, "album")
+    store = FeatureStore.open(tmp_path / "store")
+    assert "photos/1.jpg" not in store
+    assert_holds(store, numbered(2, 4) | {"album/1.jpg": 2, "album/2.jpg": 3})
+    assert [store.first_id(each) for each in store] == list(numbered(2, 4))
+
+
+def test_old_ids_do_not_find_the_picture_that_replaced_theirs(home):
+    move(home, "photos/a.jpg", "photos/x.jpg")
+    sync(home)
+    write_files(home, {"other/photos/x.jpg": 9})
+    sync(home, "other/photos", replace=True)
+    assert_lists(home, {"photos/x.jpg": 9, "photos/b.jpg": 2, "photos/sub/c.jpg": 3})
 
 
 def test_the_photographs_of_an_earlier_card_are_not_pruned(tmp_path):

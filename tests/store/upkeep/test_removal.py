@@ -124,11 +124,10 @@ def test_a_removal_that_stops_anywhere_is_finished_by_the_next_write_or_a_rerun(
 def test_a_damaged_shard_is_not_passed_off_as_erased(root):
     (shard,) = (root / name for name in traces(root, arrays_of(4)["boxes"].tobytes()))
     flip(shard, shard.read_bytes().index(arrays_of(4)["boxes"].tobytes()))
-    for _ in range(2):
-        with pytest.raises(DamagedStoreError, match="featshard repair"):
-            remove(root, SECRET)
+    assert "still hold their features" in run(root, SECRET, "--yes").stderr
+    with pytest.raises(DamagedStoreError, match="featshard repair"):
+        remove(root, SECRET)
     assert [failure.id for failure in repair(root).failures] == ["photos/4.jpg"]
-    remove(root, SECRET)
     assert traces(root, *MARKS) == []
 
 
@@ -182,6 +181,40 @@ def test_the_name_of_an_input_that_only_failed_can_be_removed(root):
         writer.publish(failures=[Failure(f"photos/{x}.jpg", f"/data/photos/{x}.jpg", "empty") for x in ("bad", "own")])
     assert remove(root, "photos/own.jpg").removed == ["photos/own.jpg"]
     assert (traces(root, b"own.jpg"), len(FeatureStore.open(root).failures())) == ([], 1)
+
+
+def test_a_folder_that_could_not_be_read_goes_with_its_images(root):
+    with open_writer(add(root, {"photos/sub/a.jpg": 20})) as writer:
+        writer.publish(failures=[Failure(x, f"/data/{x}", "it cannot be read") for x in ("photos/sub", "private/")])
+    assert {SECRET, "photos/sub/a.jpg"} < set(remove(root, ["photos/sub", "private/"]).removed)
+    assert FeatureStore.open(root).failures() == []
+    assert_only_the_secret_is_gone(root)
+
+
+@pytest.mark.parametrize("name", ["photos/1.jpg", "theirs/photos/1.jpg", "/data/theirs/photos/1.jpg"])
+def test_a_second_run_does_not_take_the_image_whose_id_ends_alike(root, name):
+    add(root, {"theirs/photos/1.jpg": 20})
+    assert remove(root, name).removed == [name.removeprefix("/data/")]
+    with pytest.raises(NotFoundError):
+        remove(root, name)
+
+
+def test_a_path_means_the_picture_that_is_or_was_there(tmp_path):
+    write_files(tmp_path, {"photos/a.jpg": 1, "photos/b.jpg": 2, "x/photos/a.jpg": 3, "y/photos/a.jpg": 1})
+    extract_seeds(tmp_path / "photos", root := tmp_path / "store")
+    move(tmp_path, "photos/b.jpg", "photos/c.jpg")
+    extract_seeds(tmp_path / "photos", root)
+    report = remove(root, [tmp_path / "x/photos/a.jpg", tmp_path / "photos/b.jpg"])
+    assert (report.removed, report.failed) == (["photos/c.jpg"], 1)
+    assert remove(root, tmp_path / "y/photos/a.jpg").removed == ["photos/a.jpg"]
+
+
+def test_a_path_on_a_memory_card_does_not_take_the_pictures_of_every_card(tmp_path):
+    for seed, name in enumerate(("may", "june")):
+        write_files(tmp_path, {"card/1.jpg": seed})
+        extract_seeds(tmp_path / "card", tmp_path / "store", name=name)
+    with pytest.raises(AmbiguousNameError, match=r"may/1\.jpg.*june/1\.jpg"):
+        remove(tmp_path / "store", tmp_path / "card/1.jpg")
 
 
 def test_every_image_can_go_and_others_come(root):
