@@ -99,6 +99,25 @@ def changing(root: Path, images: int, width: int) -> Figures:
     shutil.rmtree(home)
 
 
+def removing(root: Path, images: int) -> Figures:
+    """On a copy made of hard links, too."""
+
+    def remove(title: str, *names: str) -> tuple[str, str]:
+        before = sum(os.times()[2:4])
+        _, figures = command(title, "remove", copy, *names, "--yes")
+        return title, f"{figures}; {duration(sum(os.times()[2:4]) - before)} of processor time"
+
+    shutil.rmtree(copy := root.parent / "removing", ignore_errors=True)
+    shutil.copytree(root, copy, copy_function=os.link)
+    first, second, third = (generated_stores.image_id(images * fifth // 5 + 1) for fifth in (1, 2, 3))
+    yield remove("One image, by id", first)
+    yield remove("One image, by stem", Path(second).stem)
+    yield remove("100 images, spread evenly", *map(generated_stores.image_id, range(0, images, images // 100)))
+    measured_command(COMMAND, "vacuum", copy)
+    yield remove("One image, after `vacuum`", third)
+    shutil.rmtree(copy)
+
+
 @click.command(help=__doc__)
 @click.argument("work", type=Path)
 @click.option(
@@ -108,10 +127,14 @@ def changing(root: Path, images: int, width: int) -> Figures:
     type=click.Choice([str(each) for each in WIDTHS]),
     default=list(map(str, WIDTHS)),
 )
-def main(work: Path, sizes: tuple[str, ...]) -> None:
+@click.option("--remove", "of_removal", is_flag=True, help="Time `remove` instead.")
+def main(work: Path, sizes: tuple[str, ...], of_removal: bool) -> None:
     columns = []
     for images, width in ((int(size), WIDTHS[int(size)]) for size in sizes):
         root = generated_stores.generate(work.resolve() / str(images), images, width)
+        if of_removal:
+            columns.append({"": f"{images:,}", **dict(removing(root, images))})
+            continue
         columns.append(
             {
                 "": f"{images:,}",

@@ -87,8 +87,9 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
         say_list(report.deleted, err=True)
     if report.out_of_reach:
         say(
-            f"Images in missing, empty or unreadable folders: {len(report.out_of_reach):,}. They are never pruned, "
-            "since a disk may only be unmounted. If a folder is gone for good, give it to `featshard remove`:",
+            f"Images in folders that are missing, unreadable or without images: {len(report.out_of_reach):,}. "
+            "They are never pruned, since a disk may only be unmounted. "
+            "If a folder is gone for good, give it to `featshard remove`:",
             err=True,
         )
         say_list(report.lost_folders, err=True)

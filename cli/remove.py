@@ -19,6 +19,7 @@ def command(store: str, images: tuple[str, ...], from_list: Path | None, yes: bo
     """Erase images, or whole folders of them, from every file of a store.
 
     Your own photographs are never deleted. The copy that the service kept of an upload is.
+    Trained runs, exports and copies of the store keep what they have.
     """
     from featshard.cli.terminal import conclude, say, say_list, terminal_reporter
     from featshard.pipelines import remove

@@ -23,7 +23,9 @@ class Selection:
 
     def __init__(self, snapshot: Snapshot, names: Iterable[str], *, wary: bool = False) -> None:
         self._snapshot, self._catalog = snapshot, snapshot.catalog
-        self._tops = tuple(as_path(f"{source.name}/") for source in snapshot.manifest.sources if source.name)
+        tops = {each.name for each in snapshot.manifest.sources} | {x.partition("/")[0] for x in self._failed_ids}
+        self._tops = tuple(as_path(f"{top}/") for top in tops if top)  # what ids begin with
+        self._has_bare_ids = any(each.imported and not each.name for each in snapshot.manifest.sources)
         self.positions: set[int] = set()
         self.failed: set[str] = set()  # ids
         self.unknown = [name for name in names if not self._add(name, wary)]
@@ -60,9 +62,9 @@ class Selection:
     def _may_mean_another(self, name: str) -> bool:
         """Once `photos/a.jpg` has gone, its id fits `theirs/photos/a.jpg`, and the other way round."""
         slot, path = self._catalog.slot_named(escaped(name)), as_path(name)
-        further_folders = path.count("/") - as_path(self._catalog.id_in(slot)).count("/")
-        if further_folders <= 0:
-            return further_folders < 0 and path.startswith(self._tops)
+        parts, parts_of_id = path.count("/"), as_path(self._catalog.id_in(slot)).count("/")
+        if parts <= parts_of_id or parts_of_id == 1:  # an imported id may say nothing of folders
+            return parts < parts_of_id and path.startswith(self._tops)
         content = self._catalog.entry(self._catalog.slots.positions[slot]).content
         return not (os.path.isfile(name) and content_digest(Path(name).read_bytes()) == content)
 
@@ -78,14 +80,17 @@ class Selection:
             with suppress(NotFoundError):
                 self._catalog.resolve(name)
                 return []
-        return [image for ids in self._folders.get(as_path(name).rstrip("/"), ()) for image in ids]
+        folder = as_path(name).rstrip("/") + "/"
+        if not (self._has_bare_ids or any(folder.startswith(top) or top.startswith(folder) for top in self._tops)):
+            return []
+        return [image for ids in self._folders.get(folder[:-1], ()) for image in ids]
 
     def _at_path(self, name: str) -> list[str]:
         """A bare name is no path: what it means must not depend on the current folder."""
         if "/" not in name or "\0" in name:
             return []
         folder, last = os.path.split(os.path.abspath(os.path.expanduser(name)))
-        paths = {os.path.join(os.path.realpath(folder), last)}
+        paths = {os.path.join(each, last) for each in (folder, os.path.realpath(folder))}  # a link may lead out
         paths |= {os.path.realpath(each) for each in paths if os.path.isdir(each)}
         ids: list[str] = []
         files: dict[bytes, str] = {}

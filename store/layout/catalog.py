@@ -127,7 +127,9 @@ class Catalog:
 
     def joined_ids(self) -> str:
         """Each ended by a zero character."""
-        return self._ids.decode() if len(self) == len(self.slots) else encode_ids(self.ids()).decode()
+        if len(self) == len(self.slots):
+            return self._ids.decode()
+        return "\0".join([*map(self._ids.decode().split("\0").__getitem__, self.slots.of_images), ""])
 
     def old_ids(self) -> Iterator[tuple[str, int]]:
         """Each id that an image had before it moved, with the image's position, in the order of their first use."""

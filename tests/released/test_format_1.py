@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from featshard.extract.recipe import Existing, make_recipe
 from featshard.extract.settings import ModelSettings
-from featshard.pipelines import caption, extract, train
+from featshard.pipelines import caption, extract, remove, train
 from featshard.store import FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
 from featshard.store.upkeep.verify import verify
 from tests.support.scenes import SCHEDULE, quick_config, write_store
+from tests.support.stores import traces
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -38,6 +39,19 @@ def test_the_store_reads_grows_and_vacuums(home):
     assert_whole(home / "store")
     vacuum(write_store(home / "store", [100]))
     assert_whole(home / "store")
+
+
+def test_reading_leaves_the_format_and_a_removal_migrates_it(home):
+    before = FeatureStore.open(root := home / "store")
+    gone, *rest = before
+    marks = gone.encode(), before.image(gone).digest
+    records = {version: before.get_many(rest, version) for version in EXPECTED["sums"]}
+    assert before.snapshot.manifest.format == 1
+    assert any("concept-detector" in name for name in traces(root, *marks))
+    remove(root, gone)
+    after = FeatureStore.open(root)
+    assert (after.snapshot.manifest.format, list(after), traces(root, *marks)) == (2, rest, [])
+    np.testing.assert_equal({version: after.get_many(rest, version) for version in records}, records)
 
 
 def test_the_run_captions_and_trains_on(home):

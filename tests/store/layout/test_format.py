@@ -20,11 +20,21 @@ from tests.support.stores import GRID, REGIONS, add, arrays_of, assert_holds, nu
 FORMAT_PAGE = Path(__file__).parents[3] / "docs" / "format.md"
 
 
+def code_of_the_page():
+    exec(re.search(r"```python\n(.*?)```", FORMAT_PAGE.read_text(), re.DOTALL)[1], page := {})
+    return page
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_the_format_pages_reader_lists_the_images_of_each_format(fixture):
+    store = FeatureStore.open(root := Path(__file__).parents[2] / "fixtures" / fixture / "store")
+    assert code_of_the_page()["image_keys"](root) == {image: store.image(image).digest for image in store}
+
+
 @pytest.mark.parametrize("version", [REGIONS, GRID])
 def test_the_format_pages_reader_works(tmp_path, version):
     add(tmp_path, numbered(0, 4))
-    page = {}
-    exec(re.search(r"```python\n(.*?)```", FORMAT_PAGE.read_text(), re.DOTALL)[1], page)
+    page = code_of_the_page()
     (shard,) = (tmp_path / "shards" / version.id).iterdir()
     found = dict(page["read_shard"](shard))
     keys = page["image_keys"](tmp_path)
