@@ -16,7 +16,9 @@ from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import StoreWriter, open_writer
 
-TARGET_SHARD_BYTES = 512 << 20
+# A removal writes a whole shard of each group again, and pays for each byte and each record.
+TARGET_SHARD_BYTES = 256 << 20
+TARGET_SHARD_RECORDS = 25_000
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,16 @@ def _merges(series: Series, live: dict[int, NDArray[Any]]) -> Iterator[list[int]
     """Sets of shards that are worth writing again as one."""
     wasteful = {number for number, shard in series.shards.items() if len(live[number]) < shard.records}
     bins: dict[tuple[str, str], list[list[int]]] = defaultdict(lambda: [[]])
-    filled: dict[tuple[str, str], int] = defaultdict(int)
+    filled: dict[tuple[str, str], float] = defaultdict(float)
     for number, shard in series.shards.items():
-        if number in wasteful or shard.size < TARGET_SHARD_BYTES // 2:
+        share = max(shard.size / TARGET_SHARD_BYTES, shard.records / TARGET_SHARD_RECORDS)
+        if number in wasteful or share < 0.5:
             made_with = shard.device, shard.precision
-            if filled[made_with] + shard.size > TARGET_SHARD_BYTES:
+            if filled[made_with] + share > 1:
                 bins[made_with].append([])
                 filled[made_with] = 0
             bins[made_with][-1].append(number)
-            filled[made_with] += shard.size
+            filled[made_with] += share
     for merges in bins.values():
         yield from (numbers for numbers in merges if len(numbers) > 1 or wasteful.intersection(numbers))
 

@@ -129,3 +129,9 @@ def test_merging_small_records_takes_no_more_room(tmp_path, monkeypatch):
     monkeypatch.setattr("featshard.store.layout.shards.COMMIT_BYTES", 40_000)
     report = vacuum(tmp_path)
     assert report.after.bytes < report.before.bytes
+
+
+def test_merged_shards_stay_small_enough_for_a_quick_removal(tmp_path, monkeypatch):
+    monkeypatch.setattr("featshard.store.upkeep.vacuum.TARGET_SHARD_RECORDS", 8)
+    vacuum(add(tmp_path, *(numbered(first, first + 2) for first in range(0, 16, 2))))
+    assert [shard.records for shard in FeatureStore.open(tmp_path).snapshot.manifest.shards()] == [8] * 4
