@@ -6,12 +6,14 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from featshard.pipelines import copy, remove
 from featshard.store import FeatureStore
+from featshard.store.backends.folder import _FolderChanges
 from featshard.store.layout.manifest import FORMAT
 from featshard.store.upkeep.copy import job as copying
 from featshard.store.upkeep.verify import verify
@@ -112,3 +114,24 @@ def test_kills(tmp_path, job):
         assert not verify(home / "store").damage
         shutil.rmtree(home)
     print(f"Kills in {type(job).__name__}: {dict(stages)}")
+
+
+def migrate_and_die_after(home, last):
+    def put(changes, name, draft, put=_FolderChanges.put):
+        put(changes, name, draft)
+        if name == last:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(_FolderChanges, "put", put):
+        Migrating().run(home)
+
+
+@pytest.mark.parametrize(("last", "stage"), [("spare/manifest.json", "before"), ("manifest.json", "after")])
+def test_a_kill_in_the_migrations_own_commit(tmp_path, last, stage):
+    """It is too brief for the random ones to hit."""
+    (job := Migrating()).prepare(tmp_path)
+    (process := PROCESSES.Process(target=migrate_and_die_after, args=(tmp_path, last))).start()
+    process.join()
+    assert (process.exitcode, job.check(tmp_path)) == (-signal.SIGKILL, stage)
+    assert not verify(add(tmp_path / "store")).damage
+    assert job.check(tmp_path) == "after"
