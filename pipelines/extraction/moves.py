@@ -30,7 +30,7 @@ def follow_displaced(inputs: list[Input], writer: StoreWriter, reporter: Reporte
     touched = [at for at in changed if inputs[at].stored]
     _read(inputs, touched, reporter)
     displaced: dict[bytes, list[ImageEntry]] = defaultdict(list)
-    replacing = [x for at in touched if (x := inputs[at]).stored and x.content not in (None, x.stored.content)]
+    replacing = [x for x in (inputs[at] for at in touched) if x.stored and x.content not in (None, x.stored.content)]
     for each in reversed(replacing):
         if each.stored and each.stored.source == each.file.source:
             displaced[each.stored.content].append(each.stored)
