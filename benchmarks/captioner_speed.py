@@ -26,6 +26,7 @@ from msgspec.structs import replace
 from benchmarks.captioning_peer import keep_equivalent, load_peer
 from benchmarks.timing import machine, timed, timed_in_new_process
 from featshard.captioner import run_folder
+from featshard.captioner.config import Offered
 from featshard.captioner.data import Dataset, Vocabulary, load_dataset
 from featshard.captioner.models.registry import family_of
 from featshard.captioner.runtime import captioner_runtime
@@ -99,14 +100,14 @@ def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset,
 
 
 def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
-    config, updown = (family_of(each).sized(each, "paper", has_grid=False) for each in (name, "updown"))
+    config, updown = (family_of(each).sized(each, "paper", Offered()) for each in (name, "updown"))
     if name == "updown":
         config = replace(config, project_regions=True, rectify_regions=True)
     schedule = config.schedule("paper", len(dataset.images))
     runtime, images = captioner_runtime(Resources("cpu", "auto")), dataset.split("train")
     folder.mkdir()
     run = run_folder.Run(folder, run_setup.describe_run(store, dataset, config, schedule, 0))
-    run_setup.begin_run(run, dataset, ConceptRecipe.of_store(store.snapshot))
+    run_setup.begin_run(run, dataset, set(), ConceptRecipe.of_store(store.snapshot), None)
     setting = Setting(read=None, runtime=runtime, team=Team(), on_step=None, say=None)
     trainer, features, random = Trainer(run, images, [], setting), RunFeatures(run, store), np.random.default_rng(0)
 

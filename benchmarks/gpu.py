@@ -24,6 +24,7 @@ from benchmarks.extraction import BACKBONE
 from benchmarks.generated_inputs import write_captions, write_jpegs, write_regions
 from benchmarks.plain_pytorch import UpDown, extract_plainly
 from benchmarks.timing import machine, timed
+from featshard.captioner.config import Offered
 from featshard.captioner.data import load_dataset
 from featshard.captioner.decoding.search import END, PAD, beam_search, sample
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
@@ -89,7 +90,7 @@ class Captioners:
     def __init__(self, folder: Path, device: str) -> None:
         self.store, self.device = write_regions(folder / "regions", CAPTIONED), device
         dataset = load_dataset(write_captions(folder / "captions.json", self.store), None, self.store.ids())
-        config = replace(family_of("updown").sized("updown", "paper", has_grid=False), project_regions=True)
+        config = replace(family_of("updown").sized("updown", "paper", Offered()), project_regions=True)
         run = Run(folder, run_setup.describe_run(self.store, dataset, config, config.schedule("paper", CAPTIONED), 0))
         self.images, self.vocabulary = dataset.split("train"), run.vocabulary()
         self.runtime, self.features = captioner_runtime(Resources(device, "auto")), RunFeatures(run, self.store)

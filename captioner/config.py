@@ -1,6 +1,6 @@
 """How models and their schedules are described. Needs no torch."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
 import msgspec
 
@@ -19,9 +19,17 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int
     channels: dict[str, int]
     labels: int = 0
+    grid_shape: tuple[int, int] = (0, 0)  # rows and columns
     # For each of the store's concept ids: its row of the word embedding, or -1 if it is no noun.
     # Rows from `tokens` on are for concepts that no caption uses.
     concept_rows: list[int] = []
+
+
+class Offered(NamedTuple):
+    """The features that a new model may choose from."""
+
+    kinds: tuple[str, ...] = ("regions", "grid", "global", "concepts")
+    grid_adds_to_regions: bool = False  # the regions have boxes, and were not pooled from the grid
 
 
 class Stage(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,14 +53,18 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FamilyConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Each family extends it with its own settings, which a run keeps, and answers the four questions."""
+    """Each family extends it with its own settings, which a run keeps, and answers these questions."""
 
     name: str
     dropout: float = 0.5
 
     @classmethod
-    def sized(cls, name: str, size: Size, *, has_grid: bool) -> Self:
-        """`has_grid` says whether there is a grid that could add to the regions."""
+    def usual_size(cls, train_images: int, *, on_fast_hardware: bool) -> Size:
+        """`on_fast_hardware` means a GPU or a cluster."""
+        return "paper"
+
+    @classmethod
+    def sized(cls, name: str, size: Size, offered: Offered) -> Self:
         raise NotImplementedError
 
     @property
@@ -86,9 +98,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     cosine_sharpness: float | None = None
 
 
+def small_batch(train_images: int) -> int:
+    """A few hundred images would otherwise get too few steps to learn even a sentence's shape."""
+    return min(max(train_images // 50, 8), 32)
+
+
 def small_schedule(train_images: int, scst_epochs: int) -> Schedule:
-    # A few hundred images would otherwise get too few steps to learn even a sentence's shape.
-    images = min(max(train_images // 50, 8), 32)
+    images = small_batch(train_images)
     passes = min(max(600 * images // train_images, 6), 40)
     regularised: dict[str, Any] = {"weight_decay": 0.1, "label_smoothing": 0.1}
     xe = Stage(epochs=passes, images=images, learning_rate=2e-3, decay="linear", patience=passes - 1, **regularised)

@@ -33,7 +33,11 @@ class CommandWithModels(click.Command):
 )
 @click.option("--init", type=PATH, metavar="RUN", help="Fine-tune this trained run, which is left as it is.")
 @set_option
-@click.option("--size", type=click.Choice(SIZES), help="small is for CPUs and small data sets.  [default: paper]")
+@click.option(
+    "--size",
+    type=click.Choice(SIZES),
+    help="small is for CPUs and small data sets.  [default: fitted to the device and data for transformer, else paper]",
+)
 @click.option("--xe-epochs", type=click.IntRange(1), metavar="N", help="At most this many epochs of cross-entropy.")
 @click.option(
     "--scst-epochs", type=click.IntRange(0), metavar="N", help="At most this many epochs of self-critical training."

@@ -158,7 +158,8 @@ def test_captioners_train_search_sample_and_explain(world, tmp_path, monkeypatch
     is_odd, runtime = list(MODELS).index(name) % 2, Runtime(CUDA, torch.bfloat16)
     xe = replace(SCHEDULE.xe, epochs=1, label_smoothing=0.1, clip_value=0.1, optimizer="rmsprop" if is_odd else "adam")
     schedule = replace(SCHEDULE, xe=xe, baseline="mean" if is_odd else "greedy", max_words=5)
-    config = replace(quick_config(name, dropout=0.1), normalise_features=bool(is_odd))
+    options = {"sources": ("grid", "regions")} if name == "transformer" else {"normalise_features": bool(is_odd)}
+    config = replace(quick_config(name, dropout=0.1), **options)
     config = msgspec.convert(config, family_of(name), from_attributes=True)
     run, epochs = Run(tmp_path, run_setup.describe_run(store, dataset, config, schedule, 0)), []
     features, ids = RunFeatures(run, store), list(store.ids())[:2]

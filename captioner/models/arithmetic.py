@@ -1,6 +1,7 @@
 """How a pass through a model does its arithmetic: the precision, dropout and the weights' gradients."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from featshard.compute import onednn
 FEATURE_LENGTH = 16
 PACKING_ROWS = 256  # products of more rows gain nothing from packed weights
 USES_THAT_REPAY_TRANSPOSING = 10
-GRADIENT_PIECE = 1 << 21  # values
+GRADIENT_PIECE = LONG_MASK = 1 << 21  # values
 
 
 class Arithmetic:
@@ -26,7 +27,7 @@ class Arithmetic:
         self.exact = torch.promote_types(dtype, torch.float32)
         self._dropout, self._generator = dropout, generator
         self._layers: dict[nn.Linear, tuple[_Tape, Tensor]] = {}
-        self._embeddings: dict[nn.Embedding, tuple[_Tape, Tensor]] = {}
+        self._embeddings: dict[nn.Module, tuple[_Tape, Tensor]] = {}
 
     def linear(self, layer: nn.Linear, x: Tensor, addend: Tensor | None = None) -> Tensor:
         """layer(x) + addend. A layer that gets an addend has no bias of its own."""
@@ -40,13 +41,21 @@ class Arithmetic:
         return product.view(*x.shape[:-1], layer.out_features)
 
     def drop(self, x: Tensor) -> Tensor:
+        return x * self._dropout_mask(x) if self._dropout else x
+
+    def residual(self, x: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        """x + drop(layer(inputs))."""
         if not self._dropout:
-            return x
-        # Eight choices from each random number: torch's own dropout takes ten times as long on a processor.
-        words = torch.empty(-(-x.numel() // 8), dtype=torch.int64, device=x.device)
-        draws = words.random_(-(2**63), None, generator=self._generator).view(torch.uint8)[: x.numel()]
-        threshold = round(self._dropout * 256)
-        return x * (draws >= threshold).view(x.shape).to(x.dtype).mul_(256 / (256 - threshold))
+            return self.linear(layer, inputs, x)
+        return x.addcmul(self.linear(layer, inputs), self._dropout_mask(x))
+
+    def _dropout_mask(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return torch.empty_like(x).bernoulli_(1 - self._dropout, generator=self._generator) / (1 - self._dropout)
+        # A random stretch of one long mask. Drawing each mask anew would take a CPU a tenth of its training time.
+        long_mask = _long_mask(max(4 << x.numel().bit_length(), LONG_MASK), self._dropout, x.dtype)
+        start = int(torch.randint(len(long_mask) - x.numel(), (), generator=self._generator))
+        return long_mask[start : start + x.numel()].view(x.shape)
 
     def lstm(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden and cell states, from the summed inputs of the input, forget, output and new gates."""
@@ -61,13 +70,32 @@ class Arithmetic:
         lengths = torch.linalg.vector_norm(roots, dim=-1, keepdim=True).clamp_(min=1e-6)
         return roots.mul_(FEATURE_LENGTH / lengths)
 
-    def embed(self, embedding: nn.Embedding, ids: Tensor) -> Tensor:
+    def embed(self, embedding: nn.Embedding | nn.Linear, ids: Tensor) -> Tensor:
         if embedding not in self._embeddings:
             tape = _Tape(embedding.weight.detach())
             self._embeddings[embedding] = tape, _WeightGradient.apply(embedding.weight, tape, _add_rows)
         tape, link = self._embeddings[embedding]
         rows: Tensor = _Lookup.apply(ids.flatten(), link, tape)
-        return rows.view(*ids.shape, embedding.embedding_dim).to(self.dtype)
+        return rows.view(*ids.shape, embedding.weight.shape[1]).to(self.dtype)
+
+
+@lru_cache(maxsize=8)
+def _long_mask(length: int, dropout: float, dtype: torch.dtype) -> Tensor:
+    return (torch.rand(length, generator=torch.Generator().manual_seed(0)) >= dropout).to(dtype) / (1 - dropout)
+
+
+def round_rows(count: int) -> int:
+    """Up to an eighth more. oneDNN builds a kernel for each new shape, which takes longer than ten small products."""
+    unit = 1 << max(count.bit_length() - 4, 3)
+    return -(-count // unit) * unit
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    """With zero rows at the end, where that spares oneDNN a new shape."""
+    first, count = parts[0], sum(map(len, parts))
+    if first.dtype == torch.bfloat16 and first.is_cpu and (spare := round_rows(count) - count):
+        parts += (first.new_zeros(spare, first.shape[1]),)
+    return torch.cat(parts) if len(parts) > 1 else first
 
 
 class _Matrix:
@@ -79,6 +107,10 @@ class _Matrix:
         self._packed: Tensor | None = None
 
     def __call__(self, x: Tensor, addend: Tensor | None = None, *, pack: bool) -> Tensor:
+        addend = addend if addend is None or addend.dim() == 1 else _joined(addend)
+        return self._product(_joined(x), addend, pack)[: len(x)]
+
+    def _product(self, x: Tensor, addend: Tensor | None, pack: bool) -> Tensor:
         if not (pack and self._can_pack and len(x) <= PACKING_ROWS):
             return x @ self._weight.T if addend is None else torch.addmm(addend, x, self._weight.T)
         if self._packed is None:
@@ -112,9 +144,7 @@ class _WeightGradient(torch.autograd.Function):
         tape, existing = ctx.tape, ctx.weight.grad
         total = torch.zeros_like(ctx.weight) if existing is None else existing
         if tape.inputs:
-            ctx.add(
-                total, *(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in (tape.inputs, tape.gradients))
-            )
+            ctx.add(total, _joined(*tape.inputs), _joined(*tape.gradients))
         tape.gradients, tape.inputs = [], []
         return total if existing is None else None, None, None
 
@@ -122,7 +152,7 @@ class _WeightGradient(torch.autograd.Function):
 def _add_products(total: Tensor, inputs: Tensor, gradients: Tensor) -> None:
     rows = len(total) if total.is_cuda else max(1, GRADIENT_PIECE // total.shape[1])
     for piece, of_rows in zip(total.split(rows), gradients.split(rows, dim=1), strict=True):
-        piece += of_rows.T.contiguous() @ inputs
+        piece += (of_rows.T if inputs.shape[1] <= 256 else of_rows.T.contiguous()) @ inputs
 
 
 def _add_rows(total: Tensor, ids: Tensor, gradients: Tensor) -> None:

@@ -16,11 +16,12 @@ Words = tuple[Tensor, ...]
 class Step(NamedTuple):
     hidden: Tensor
     state: Any  # only the family looks inside
-    attention: dict[str, Tensor]  # for the pictures: weights over "regions", "grid" or "concepts"
+    attention: dict[str, Tensor]  # for the pictures: weights over "regions", "concepts", or "grid" (flat, or coarser)
 
 
 class Captioner(nn.Module, ABC):
     output: nn.Linear  # from a hidden state to the vocabulary, with a bias
+    is_recurrent = True  # if not, `forward` is much faster than its steps, and `step` need not give gradients
 
     @abstractmethod
     def encode(self, maths: Arithmetic, features: Tensors) -> Tensors:
@@ -37,6 +38,9 @@ class Captioner(nn.Module, ABC):
     @abstractmethod
     def reorder(self, state: Any, parents: Tensor) -> Any:
         """The state's rows at `parents`, which may repeat some and leave out others."""
+
+    def adapt_to(self, features: Tensors) -> None:
+        """Sees some of the training images before the first step of a new run."""
 
     def word_terms(self, maths: Arithmetic, tokens: Tensor) -> Words:
         """All that depends on the previous word alone, which a large job computes once for the vocabulary."""

@@ -14,8 +14,10 @@ class Model(NamedTuple):
 
 _TOP_DOWN = "featshard.captioner.models.top_down:TopDownConfig"
 _SDA = "featshard.captioner.models.sda:SdaConfig"
-DEFAULT_MODEL = "updown"
+_TRANSFORMER = "featshard.captioner.models.transformer:TransformerConfig"
+DEFAULT_MODEL = "transformer"
 MODELS = {
+    "transformer": Model(_TRANSFORMER, "A Transformer decoder that attends to the grid and the global vector."),
     "updown": Model(_TOP_DOWN, "Up-Down: two LSTMs that attend to the detected regions."),
     "cfg": Model(_TOP_DOWN, "Up-Down with compositional features, guided by concepts through a gate."),
     "cfg-v": Model(_TOP_DOWN, "Ablation of cfg: compositional features alone."),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from featshard.captioner.config import Inputs, Schedule, Size, Stage, small_schedule
+from featshard.captioner.config import Inputs, Offered, Schedule, Size, Stage, small_schedule
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.lstm import SMALL, LstmCaptioner, LstmConfig, State, first_rows, masked_softmax
 from featshard.captioner.models.protocol import Step, Tensors, Words
@@ -19,9 +19,10 @@ class SdaConfig(LstmConfig, frozen=True, kw_only=True):
     cosine_sharpness: float | None = None  # a softmax of this times the cosine, instead of (7)
 
     @classmethod
-    def sized(cls, name: str, size: Size, *, has_grid: bool) -> Self:
+    def sized(cls, name: str, size: Size, offered: Offered) -> Self:
         if size == "small":
-            return cls(name=name, embedding=512, cosine_sharpness=10.0, add_grid=has_grid and name == "sda", **SMALL)
+            add_grid = offered.grid_adds_to_regions and name == "sda"
+            return cls(name=name, embedding=512, cosine_sharpness=10.0, add_grid=add_grid, **SMALL)
         return cls(name=name, embedding=1024, hidden=1024, attention=512)
 
     @property

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from featshard.captioner.config import Inputs, Schedule, Size, Stage, small_schedule
+from featshard.captioner.config import Inputs, Offered, Schedule, Size, Stage, small_schedule
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.lstm import SMALL, LstmCaptioner, LstmConfig, State, first_rows, masked_softmax
 from featshard.captioner.models.protocol import Step, Tensors, Words
@@ -17,9 +17,9 @@ class TopDownConfig(LstmConfig, frozen=True, kw_only=True):
     rectify_regions: bool = False
 
     @classmethod
-    def sized(cls, name: str, size: Size, *, has_grid: bool) -> Self:
+    def sized(cls, name: str, size: Size, offered: Offered) -> Self:
         if size == "small":
-            return cls(name=name, embedding=256, rectify_regions=True, add_grid=has_grid, **SMALL)
+            return cls(name=name, embedding=256, rectify_regions=True, add_grid=offered.grid_adds_to_regions, **SMALL)
         if name == "updown":
             return cls(name=name, embedding=1000, hidden=1000, attention=512, project_regions=False)
         return cls(name=name, embedding=1000, hidden=1300, attention=1024)

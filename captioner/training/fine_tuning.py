@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from featshard.captioner.config import Inputs, Schedule
+from featshard.captioner.config import Inputs, Schedule, small_batch
 from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.captioner.models.protocol import Captioner
 from featshard.captioner.run_folder import Run, RunDescription
@@ -17,7 +17,7 @@ from featshard.compute.initialisation import WithoutInitialisation
 
 def fine_tuning_schedule(first: Schedule, train_images: int) -> Schedule:
     """Gentler than training from nothing. The second stage would only learn a few hundred images by heart."""
-    images = min(max(train_images // 50, 8), 32)
+    images = small_batch(train_images)
     epochs = min(max(150 * images // train_images, 4), 12)
     xe = replace(first.xe, epochs=epochs, patience=epochs, images=images, learning_rate=5e-4)
     scst = replace(first.scst, epochs=3 * (train_images >= 1000), patience=3, images=images, learning_rate=5e-5)

@@ -26,13 +26,8 @@ class _Distribution(NamedTuple):
 
 
 def cross_entropy(model: Captioner, maths: Arithmetic, features: Tensors, targets: Tensor, smoothing: float) -> Tensor:
-    """`targets` is (images, captions, steps). On a processor, a few tokens at a time: all the logits at once
-    would not fit its cache."""
-    captions, distribution = Packed.of(targets, START, PAD), _Distribution(smoothing=smoothing)
-    hidden = model(maths, model.encode(maths, features), captions)
-    size = len(hidden) if hidden.is_cuda else CPU_CHUNK
-    chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
-    return torch.cat([_Surprise.apply(model.logits(maths, part), words, distribution) for part, words in chunks]).sum()
+    """`targets` is (images, captions, steps)."""
+    return _surprises(model, maths, features, Packed.of(targets, START, PAD), _Distribution(smoothing=smoothing)).sum()
 
 
 def self_critical(
@@ -47,9 +42,9 @@ def self_critical(
     temperature: float,
 ) -> tuple[Tensor, float]:
     """The loss, and the samples' total reward. `images` are the reward's indexes, and `draws` is (images,
-    samples, steps). The gradient goes back through the very pass that sampled, which has no dropout."""
+    samples, steps). There is no dropout. A recurrent model's gradient goes back through the very pass that sampled."""
     settings = SearchSettings(beam=1, max_words=draws.shape[2] - 1)
-    step = ModelStepper(Decoder(model, dtype, tabulate=False), features, recording=True)
+    step = ModelStepper(Decoder(model, dtype, tabulate=False), features, recording=model.is_recurrent)
     # The end token at the limit is forced, not chosen, so it needs no step.
     trace: list[tuple[Tensor, Tensor]] = []
     chosen = sample(step, draws[:, :, :-1], settings, temperature, trace).tokens
@@ -63,12 +58,28 @@ def self_critical(
         expected = (rewards.sum(axis=1, keepdims=True) - rewards) / (count - 1)  # of the other samples
     advantages = torch.from_numpy(rewards - expected).to(samples.device).flatten()
     distribution, words = _Distribution(temperature, NEVER_SAID), chosen.flatten(0, 1)
-    surprises = [
-        _Surprise.apply(logits.index_select(0, rows), words[running, position], distribution)
-        for position, (logits, (running, rows)) in enumerate(zip(step.logits, trace, strict=True))
-    ]
-    weights = advantages[torch.cat([running for running, _ in trace])].to(surprises[0].dtype)
-    return torch.cat(surprises) @ weights, float(rewards.sum())
+    if model.is_recurrent:
+        steps = enumerate(zip(step.logits, trace, strict=True))
+        parts = [
+            _Surprise.apply(logits.index_select(0, rows), words[running, position], distribution)
+            for position, (logits, (running, rows)) in steps
+        ]
+        surprises, of_sample = torch.cat(parts), torch.cat([running for running, _ in trace])
+    else:
+        captions = Packed.of(chosen, START, PAD)
+        surprises = _surprises(model, Arithmetic(dtype), features, captions, distribution)
+        of_sample = captions.tokens.places // len(captions.sizes)
+    return surprises @ advantages[of_sample].to(surprises.dtype), float(rewards.sum())
+
+
+def _surprises(
+    model: Captioner, maths: Arithmetic, features: Tensors, captions: Packed, distribution: _Distribution
+) -> Tensor:
+    """Of each packed token. On a CPU, a few at a time: all the logits at once would not fit its cache."""
+    hidden = model(maths, model.encode(maths, features), captions)
+    size = len(hidden) if hidden.is_cuda else CPU_CHUNK
+    chunks = zip(hidden.split(size), captions.targets.split(size), strict=True)
+    return torch.cat([_Surprise.apply(model.logits(maths, part), words, distribution) for part, words in chunks])
 
 
 class _Surprise(torch.autograd.Function):
@@ -77,13 +88,18 @@ class _Surprise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, distribution: _Distribution) -> Tensor:
         temperature, banned, smoothing = distribution
-        exact = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
-        exact[:, list(banned)] = -torch.inf
-        log_probabilities, rows = exact.log_softmax(dim=1), torch.arange(len(targets), device=targets.device)
-        surprises, gradient = -log_probabilities[rows, targets], exact.softmax(dim=1)
+        exact, rows = (
+            torch.promote_types(logits.dtype, torch.float32),
+            torch.arange(len(targets), device=targets.device),
+        )
+        tempered = logits if temperature == 1 else logits.to(exact) / temperature
+        if banned:
+            tempered = tempered.index_fill(1, torch.tensor(banned, device=targets.device), -torch.inf)
+        log_probabilities = tempered.log_softmax(dim=1, dtype=exact)
+        surprises = -log_probabilities[rows, targets]
         if smoothing:
             surprises = surprises.lerp(-log_probabilities.mean(dim=1), smoothing)
-            gradient -= smoothing / logits.shape[1]
+        gradient = log_probabilities.exp_().sub_(smoothing / logits.shape[1])
         gradient[rows, targets] -= 1 - smoothing
         ctx.save_for_backward(gradient.to(logits.dtype))
         ctx.temperature = temperature

@@ -10,6 +10,8 @@ STEP_EPOCHS, STEP_FACTOR = 3, 0.8
 
 
 def make_optimizer(model: nn.Module, stage: Stage) -> torch.optim.Optimizer:
+    for parameter in model.parameters():  # as after any step, so that a resumed run adds up in the same order
+        parameter.grad = torch.zeros_like(parameter)
     if stage.optimizer == "rmsprop":
         return torch.optim.RMSprop(model.parameters(), stage.learning_rate, foreach=True)
     return torch.optim.AdamW(model.parameters(), stage.learning_rate, weight_decay=stage.weight_decay, fused=True)

@@ -37,6 +37,7 @@ from featshard.store.files import write_atomically
 
 CAPTIONS_PER_IMAGE = 5
 FREQUENCY_SAMPLE = 20_000  # images
+FEATURE_SAMPLE = 200
 VALIDATION_BATCH = 100
 CHECKPOINT_SECONDS = 60.0
 CAPTIONS_SHOWN = 3
@@ -104,6 +105,9 @@ class Trainer:
             checkpoint.load_checkpoint(self._checkpoint, self.model, optimizer)
         elif start:
             checkpoint.load_weights(self._folder / start, self.model)
+        else:
+            spread_out = self._train[:: math.ceil(len(self._train) / FEATURE_SAMPLE)]
+            self.model.adapt_to(*self._setting.read([[image.id for image in spread_out]]))
         if start == run_folder.INITIAL_WEIGHTS:
             self._setting.say(f"Before fine-tuning: validation CIDEr {self._validate()[0]:.3f}")
         if start != run_folder.CHECKPOINT and self._team.is_leader and self._position.stage == "xe":

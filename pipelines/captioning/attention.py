@@ -33,7 +33,8 @@ def explain(decoder: Decoder, features: RunFeatures, caption: Caption) -> Explan
             covered = pooling_weights(boxes, HEAT_SIDE, HEAT_SIDE) > 0
             heat = (weights["regions"] @ covered.float()).view(HEAT_SIDE, HEAT_SIDE).numpy()
         elif "grid" in weights:
-            cells = weights["grid"].view(batches["grid"]["features"].shape[1:3])
+            cells = weights["grid"]
+            cells = cells if cells.dim() == 2 else cells.view(batches["grid"]["features"].shape[1:3])
             heat = _over_picture(cells, grid_window(description.features["grid"], (info.width, info.height))).numpy()
         probability = float(log_probabilities[0, tokens[position + 1]].exp())
         views.append(WordView(word, probability, heat, weights["concepts"].tolist() if "concepts" in weights else []))

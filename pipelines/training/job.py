@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from msgspec.structs import replace
 
 from featshard.captioner import run_folder
@@ -84,6 +85,7 @@ def train(
         scst_lr=scst_lr,
         batch_size=batch_size,
         baseline=baseline,
+        on_fast_hardware=device != "cpu" and bool(address or torch.cuda.is_available()),
     )
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     load = partial(
@@ -124,16 +126,17 @@ def train(
 def _describe(
     store: FeatureStore, dataset: Dataset, options: Options, existing: Run | None, first: Run | None
 ) -> RunDescription:
-    earlier = existing or first
-    model = options.model_for(earlier, has_grid=run_setup.grid_adds_to_regions(store, options.feature_set, earlier))
+    earlier, train_images = existing or first, len(dataset.split("train"))
+    size = options.size_for(earlier, train_images)
+    model = options.model_for(earlier, size, run_setup.offered_features(store, options.feature_set, earlier))
     if existing:
         return run_setup.resumed(existing, store, dataset, model, options)
-    schedule = options.new_schedule(model, first, len(dataset.split("train")))
+    schedule = options.new_schedule(model, first, train_images)
     if first:
         return fine_tuning.describe_fine_tuning(first, store, dataset, model, schedule, options)
     seed = options.seed or 0
     description = run_setup.describe_run(store, dataset, model, schedule, seed, options.feature_set, options.min_count)
-    return replace(description, size=options.size_for(None))
+    return replace(description, size=size)
 
 
 def _begin(
@@ -158,11 +161,23 @@ def _begin(
             run_setup.refuse_leaks(store, dataset, concepts)
     if first:
         concepts, initial = concept_recipe(first), grown_model(first, description, dataset.word_counts("train"))
-        new_words, xe = len(description.words) - len(first.description.words), description.schedule.xe
-        reporter.message(
-            f"Fine-tuning {description.model.name} from {first.folder}, with {counted(new_words, 'new word')}: "
-            f"{counted(xe.epochs, 'epoch')} of cross-entropy at a learning rate of {xe.learning_rate:g}, "
-            f"then {description.schedule.scst.epochs or 'none'} of self-critical training."
-        )
+    if not existing:
+        reporter.message(_plan(description, first))
     run_setup.begin_run(run, dataset, trained_on, concepts, initial)
     return dataset
+
+
+def _plan(run: RunDescription, first: Run | None) -> str:
+    if first:
+        new_words = counted(len(run.words) - len(first.description.words), "new word")
+        subject = f"Fine-tuning {run.model.name} from {first.folder}, with {new_words}"
+    else:
+        with torch.device("meta"):
+            millions = sum(each.numel() for each in run.model.build(run.inputs).parameters()) / 1e6
+        groups = ", ".join(version.group for version in run.features.values())
+        subject = f"Training {run.model.name} (size {run.size}, {millions:.1f} million parameters) on {groups}"
+    xe = run.schedule.xe
+    return (
+        f"{subject}: {counted(xe.epochs, 'epoch')} of cross-entropy at a learning rate of {xe.learning_rate:g}, "
+        f"then {run.schedule.scst.epochs or 'none'} of self-critical training."
+    )

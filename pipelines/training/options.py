@@ -8,15 +8,23 @@ import msgspec
 from msgspec.structs import replace
 
 from featshard.captioner import run_folder
-from featshard.captioner.config import BASELINES, SIZES, Baseline, FamilyConfig, ModelConfig, Schedule, Size, Stage
+from featshard.captioner.config import (
+    BASELINES,
+    SIZES,
+    Baseline,
+    FamilyConfig,
+    ModelConfig,
+    Offered,
+    Schedule,
+    Size,
+    Stage,
+)
 from featshard.captioner.models.registry import DEFAULT_MODEL, MODELS, family_of
 from featshard.captioner.run_folder import Run
 from featshard.captioner.training.checkpoint import read_position
 from featshard.captioner.training.fine_tuning import fine_tuning_schedule
 from featshard.captioner.training.stages import is_xe_over
 from featshard.store.errors import FeatshardError, check_choice
-
-DEFAULT_SIZE: Size = "paper"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +41,10 @@ class Options:
     scst_lr: float | None
     batch_size: int | None
     baseline: Baseline | None
+    on_fast_hardware: bool
 
     def __post_init__(self) -> None:
-        name = self.model if self.model is None or isinstance(self.model, str) else self.model.name
+        name = self._model_name(None)
         choices = {"model": (name, MODELS), "size": (self.size, SIZES), "baseline": (self.baseline, BASELINES)}
         for option, (value, allowed) in choices.items():
             if value is not None:
@@ -47,32 +56,38 @@ class Options:
             if rate is not None and not 0 < rate < math.inf:
                 raise FeatshardError(f"{option} must be a number above 0, such as 5e-4, not {rate}.")
 
-    def size_for(self, earlier: Run | None) -> Size:
-        return self.size or (earlier.description.size if earlier else None) or DEFAULT_SIZE
+    def size_for(self, earlier: Run | None, train_images: int) -> Size:
+        if size := self.size or (earlier.description.size if earlier else None):
+            return size
+        return family_of(self._model_name(earlier)).usual_size(train_images, on_fast_hardware=self.on_fast_hardware)
 
-    def model_for(self, earlier: Run | None, *, has_grid: bool) -> FamilyConfig:
+    def model_for(self, earlier: Run | None, size: Size, offered: Offered) -> FamilyConfig:
         if not (self.model is None or isinstance(self.model, str)):
             return msgspec.convert(self.model, family_of(self.model.name), from_attributes=True)
-        name = self.model or (earlier.description.model.name if earlier else DEFAULT_MODEL)
+        name = self._model_name(earlier)
         if earlier and name == earlier.description.model.name and self.size in (None, earlier.description.size):
             return earlier.description.model
-        return family_of(name).sized(name, self.size_for(earlier), has_grid=has_grid)
+        return family_of(name).sized(name, size, offered)
 
     def new_schedule(self, model: FamilyConfig, first: Run | None, train_images: int) -> Schedule:
         if first:
             usual = fine_tuning_schedule(first.description.schedule, train_images)
         else:
-            usual = model.schedule(self.size_for(None), train_images)
+            usual = model.schedule(self.size_for(None, train_images), train_images)
         return self._adjusted(self.schedule or usual, self.batch_size)
 
     def resumed_schedule(self, run: Run, train_images: int) -> Schedule:
         stored, schedule = run.description, run.description.schedule
         if not (schedule.scst.epochs or stored.origin):  # the second stage was put off
-            usual = stored.model.schedule(self.size_for(run), train_images)
+            usual = stored.model.schedule(self.size_for(run, train_images), train_images)
             schedule = replace(schedule, scst=replace(schedule.scst, epochs=usual.scst.epochs))
         saved = read_position(run.folder / run_folder.CHECKPOINT)
         only_scst_remains = is_xe_over(stored, saved) and self.xe_epochs in (None, schedule.xe.epochs)
         return self._adjusted(self.schedule or schedule, schedule.xe.images if only_scst_remains else self.batch_size)
+
+    def _model_name(self, earlier: Run | None) -> str:
+        model = self.model or (earlier.description.model if earlier else DEFAULT_MODEL)
+        return model if isinstance(model, str) else model.name
 
     def _adjusted(self, schedule: Schedule, xe_images: int | None) -> Schedule:
         xe = _with(schedule.xe, epochs=self.xe_epochs, learning_rate=self.lr, images=xe_images)

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from featshard.captioner import run_folder
-from featshard.captioner.config import FamilyConfig, Inputs, Schedule
+from featshard.captioner.config import FamilyConfig, Inputs, Offered, Schedule
 from featshard.captioner.data import SPLITS, Dataset, Vocabulary, split_words
 from featshard.captioner.features import check_fields, features_field
 from featshard.captioner.models.protocol import Captioner
@@ -27,16 +27,16 @@ from featshard.store.wording import examples
 LOCK = ".lock"
 
 
-def grid_adds_to_regions(store: FeatureStore, feature_set: str | None, existing: Run | None) -> bool:
-    """Not to regions without boxes, nor to those that were pooled from it."""
+def offered_features(store: FeatureStore, feature_set: str | None, earlier: Run | None) -> Offered:
     of_set = {
         each.kind: each
         for each in map(store.version, store.groups())
         if each.group == group_name(feature_set, each.kind)
     }
-    versions = existing.description.features if existing else of_set
+    versions = earlier.description.features if earlier else of_set
     regions = versions.get("regions")
-    return bool("grid" in versions and regions and regions.has_field("boxes") and "pooled_from" not in regions.recipe)
+    adds = "grid" in versions and regions and regions.has_field("boxes") and "pooled_from" not in regions.recipe
+    return Offered(tuple(versions), bool(adds))
 
 
 def dataset_for(folder: Path, store: FeatureStore, load: Callable[..., Dataset]) -> Dataset:
@@ -65,10 +65,12 @@ def describe_run(
     vocabulary = dataset.vocabulary(min_count)
     features = {kind: store.version(group_name(feature_set, kind)) for kind in model.groups}
     check_fields(model, features, store.location)
+    rows, columns = features_field(features["grid"]).shape[:2] if "grid" in features else (0, 0)
     inputs = Inputs(
         tokens=len(vocabulary),
         channels={kind: features_field(each).shape[-1] for kind, each in features.items() if kind != "concepts"},
         labels=len(store.names(features["regions"].id, "labels")) if "labels" in model.reads else 0,
+        grid_shape=(rows, columns),
         concept_rows=_concept_rows(store, features["concepts"], vocabulary) if "concepts" in features else [],
     )
     return RunDescription(

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from featshard.captioner.config import ModelConfig, Schedule, Stage
+from featshard.captioner.models.transformer import TransformerConfig
 from featshard.store.layout import records
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
@@ -29,6 +30,8 @@ SCHEDULE = Schedule(
 
 
 def quick_config(name, dropout=0.0):
+    if name == "transformer":
+        return TransformerConfig(name=name, width=24, layers=1, heads=2, feed_forward=24, grid_side=2, dropout=dropout)
     extras = {"add_grid": name == "cfg", "cosine_sharpness": 5.0 if name == "sda-gs" else None}
     return ModelConfig(name=name, embedding=24, hidden=24, attention=8, dropout=dropout, **extras)
 

@@ -11,7 +11,7 @@ class CachedConfig(FamilyConfig, frozen=True, kw_only=True):
     width: int
 
     @classmethod
-    def sized(cls, name, size, *, has_grid):
+    def sized(cls, name, size, offered):
         return cls(name=name, width=24 if size == "small" else 48, dropout=0.05)
 
     @property

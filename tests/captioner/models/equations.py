@@ -101,8 +101,39 @@ def sda(model, image, tokens):
         yield model.output(second[0])
 
 
+def transformer(model, image, tokens):
+    """With torch's own attention, and no cache."""
+    config, projections = model.config, model.image.projections
+
+    def normed(x):
+        return functional.layer_norm(x, [config.width])
+
+    def attend(*inputs, is_causal=False):
+        by_head = (each.unflatten(1, (config.heads, -1)).transpose(0, 1) for each in inputs)
+        return functional.scaled_dot_product_attention(*by_head, is_causal=is_causal).transpose(0, 1).flatten(1)
+
+    grid = image["grid"].view(3, 3, -1)
+    if config.grid_side == 2:
+        grid = torch.stack([grid[y : y + 2, x : x + 2].mean((0, 1)) for y in (0, 1) for x in (0, 1)])
+    vectors = {"global": image["global"][None], "grid": grid.flatten(0, -2)}
+    vectors["regions"] = image["regions"][image["region_mask"]]
+    seen = torch.cat([each.linear((vectors[kind] - each.mean) / each.spread) for kind, each in projections.items()])
+    if "global" not in config.sources:
+        seen = torch.cat([seen.sum(0, keepdim=True) / max(len(seen), 1), seen])
+    angles = torch.arange(len(tokens))[:, None] / 100 ** (torch.arange(0, config.width, 2).double() / config.width)
+    x = model.output.weight[tokens] * config.width**0.5 + torch.cat([angles.sin(), angles.cos()], 1) / 2 + seen[0]
+    for layer in model.layers:
+        of_words = layer.word_queries_keys_values(normed(x)).unflatten(1, (config.heads, 3, -1))
+        x = x + layer.from_words(attend(*of_words.permute(2, 0, 1, 3).flatten(2), is_causal=True))
+        keys, values = layer.image_keys(normed(seen)), layer.image_values(normed(seen))
+        x = x + layer.from_image(attend(layer.image_queries(normed(x)), keys, values))
+        x = x + layer.narrow(functional.silu(layer.widen(normed(x))))
+    return model.output(normed(x))
+
+
 def literal_logits(model, features, index, targets):
     """For one caption of image `index`: the logits before each of its tokens."""
     image = {name: tensor[index] for name, tensor in features.items()}
     previous = torch.tensor([1, *targets[:-1]])
-    return torch.stack(list((sda if model.config.name.startswith("sda") else top_down)(model, image, previous)))
+    family = {"sda": sda, "transformer": transformer}.get(model.config.name.split("-")[0], top_down)
+    return torch.stack(list(family(model, image, previous)))

@@ -15,6 +15,10 @@ from tests.captioner.models.tiny import tiny_features, tiny_model
 SMALL = {"normalise_features": True, "add_grid": True}
 VARIANTS = [
     *((name, {}) for name in MODELS),
+    ("transformer", {"sources": ("global", "grid", "regions"), "grid_side": 2}),
+    ("transformer", {"sources": ("regions",)}),
+    ("transformer", {"sources": ("grid",)}),
+    ("transformer", {"sources": ("global",)}),
     ("updown", {"project_regions": False}),
     ("cfg", {**SMALL, "rectify_regions": True}),
     ("sda", {**SMALL, "cosine_sharpness": 5.0}),
@@ -33,7 +37,7 @@ def assert_same_loss_and_gradients(model, found, expected):
     for ours, theirs in zip(
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in (found, expected)), strict=True
     ):
-        assert theirs.any()
+        assert theirs.any() or model.config.reads == ("global",)  # attention to one token has no gradient
         torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
 
 
@@ -52,6 +56,32 @@ def test_cross_entropy_equals_the_equations(name, options, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("length", range(1, 10))
+def test_the_transformers_padding_adds_nothing_at_any_length(length):
+    model, features = tiny_model("transformer"), tiny_features()
+    targets = torch.randint(3, 9, (3, 2, 9)) * (
+        torch.arange(9) < torch.tensor([[length, 7], [0, 1], [8, 0]])[..., None]
+    )
+    expected = sum(
+        functional.cross_entropy(literal_logits(model, features, image, tokens), torch.tensor(tokens), reduction="sum")
+        for image, tokens in captions_of(targets)
+    )
+    found = losses.cross_entropy(model, Arithmetic(torch.float64), features, targets, 0)
+    assert_same_loss_and_gradients(model, found, expected)
+
+
+@pytest.mark.parametrize("name", ["transformer", "cfg", "sda"])
+def test_bfloat16_gives_nearly_the_gradients_of_float32(name):
+    def gradients(dtype):
+        loss = losses.cross_entropy(model, Arithmetic(dtype), features, TARGETS, 0.1)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    model, features = tiny_model(name).float(), tiny_features()
+    for parameter in model.parameters():
+        parameter.data /= 3
+    assert functional.cosine_similarity(gradients(torch.bfloat16), gradients(torch.float32), dim=0) > 0.995
+
+
 @pytest.mark.parametrize("tabulate", [True, False])
 @pytest.mark.parametrize(("name", "options"), VARIANTS)
 def test_decoding_equals_the_equations(name, options, tabulate):
@@ -66,7 +96,7 @@ def test_decoding_equals_the_equations(name, options, tabulate):
 
 
 @pytest.mark.parametrize("baseline", ["greedy", "mean"])
-@pytest.mark.parametrize("name", ["cfg", "sda"])
+@pytest.mark.parametrize("name", ["cfg", "sda", "transformer"])
 def test_the_self_critical_gradient(name, baseline):
     def reward(samples, images):
         return (np.asarray(samples) == 5).sum(axis=1) + images / 10

@@ -8,12 +8,15 @@ from featshard.captioner.models.registry import family_of
 
 def tiny_model(name, tokens=9, seed=0, **options):
     torch.manual_seed(seed)
-    inputs = Inputs(
-        tokens=tokens, channels={"regions": 7, "grid": 11, "global": 11}, labels=4, concept_rows=[4, 5, tokens]
-    )
-    model = family_of(name)(name=name, embedding=5, hidden=6, attention=4, **options).build(inputs).double()
+    channels = {"regions": 7, "grid": 11, "global": 11}
+    inputs = Inputs(tokens=tokens, channels=channels, labels=4, grid_shape=(3, 3), concept_rows=[4, 5, tokens])
+    sizes = {"embedding": 5, "hidden": 6, "attention": 4}
+    if name == "transformer":
+        sizes = {"width": 8, "layers": 2, "heads": 2, "feed_forward": 5}
+    model = family_of(name)(name=name, **sizes, **options).build(inputs).double()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
+    model.adapt_to(tiny_features(tokens))
     return model
 
 

@@ -6,12 +6,10 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace
 
-from featshard.captioner.models.registry import MODELS, Model
 from featshard.captioner.run_folder import Run
 from featshard.captioner.training import trainer
 from featshard.pipelines import caption, train, train_concepts
 from featshard.store import FeatshardError
-from tests.captioner.models.cached_attention import Cached, CachedConfig
 from tests.pipelines.training.test_feature_sets import add_set
 from tests.support.photos import featshard
 from tests.support.reporters import Interrupter, Messages
@@ -35,21 +33,10 @@ def new_world(tmp_path):
     return write_store(tmp_path / "new.store", range(108, 144)), captions
 
 
-class TiedConfig(CachedConfig, frozen=True, kw_only=True):
-    def build(self, inputs):
-        """Its only table of words is the output layer."""
-        model = Cached(self.width, inputs)
-        del model.words
-        vars(model)["words"], model.output.embedding_dim = model.output, self.width
-        return model
-
-
-@pytest.mark.parametrize("name", ["cfg", "cfg-e", "sda", "tied"])
-def test_a_run_learns_new_words_and_keeps_what_it_knew(world, new_world, tmp_path, monkeypatch, name):
-    monkeypatch.setitem(MODELS, "tied", Model(f"{__name__}:TiedConfig", ""))
-    model = TiedConfig(name=name, width=24, dropout=0) if name == "tied" else quick_config(name)
+@pytest.mark.parametrize("name", ["cfg", "cfg-e", "sda", "transformer"])
+def test_a_run_learns_new_words_and_keeps_what_it_knew(world, new_world, tmp_path, name):
     first, second = tmp_path / "first", tmp_path / "second"
-    train(*world, first, model=model, **FIRST | {"xe_epochs": 21})
+    train(*world, first, model=quick_config(name), **FIRST | {"xe_epochs": 21})
     files = {path: path.read_bytes() for path in first.glob("*.*")}
     train(*new_world, second, init=first, lr=0.02)
     assert {path: path.read_bytes() for path in first.glob("*.*")} == files

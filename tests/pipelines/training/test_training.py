@@ -46,7 +46,7 @@ def test_self_critical_training_raises_the_reward(world, tmp_path):
     assert history[-1].train > 1.3 * history[3].train
 
 
-@pytest.mark.parametrize("name", ["cfg", "sda"])
+@pytest.mark.parametrize("name", ["cfg", "sda", "transformer"])
 def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(world, tmp_path, monkeypatch, name):
     options = {"model": quick_config(name, dropout=0.3), "schedule": SCHEDULE, "xe_epochs": 2, "scst_epochs": 2}
     unbroken = train(*world, tmp_path / "unbroken", **options)
@@ -60,7 +60,8 @@ def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(world, tmp
     torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
-def test_two_workers_give_the_gradients_of_one(world, tmp_path):
+@pytest.mark.parametrize("name", ["cfg", "transformer"])
+def test_two_workers_give_the_gradients_of_one(world, tmp_path, name):
     """Adam's first moment, which the checkpoint holds, is a running mean of the gradients."""
 
     class Watcher(Reporter):
@@ -74,7 +75,7 @@ def test_two_workers_give_the_gradients_of_one(world, tmp_path):
     listening = set()
     frozen = {"learning_rate": 0.0, "images": 2}  # the last batch has a single image, so one worker idles
     schedule = replace(SCHEDULE, xe=replace(SCHEDULE.xe, epochs=1, **frozen), scst=replace(SCHEDULE.scst, **frozen))
-    options = {"model": quick_config("cfg"), "schedule": schedule, "precision": "float32", "reporter": Watcher()}
+    options = {"model": quick_config(name), "schedule": schedule, "precision": "float32", "reporter": Watcher()}
     for scst_epochs in (0, 1):
         one, two = (
             train(*world, tmp_path / str(count), workers=count, scst_epochs=scst_epochs, **options) for count in (0, 2)
@@ -156,7 +157,7 @@ def test_runs_and_trained_concepts(world, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("name", ["updown", "cfg", "sda"])
+@pytest.mark.parametrize("name", ["transformer", "updown", "cfg", "sda"])
 def test_both_stages_and_decoding_on_a_gpu(world, tmp_path, name):
     train(*world, tmp_path / "run", model=quick_config(name, dropout=0.1), schedule=SCHEDULE, device="cuda")
     on_gpu, on_cpu = (
