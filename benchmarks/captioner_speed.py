@@ -1,11 +1,12 @@
-"""Times cross-entropy training, self-critical training and beam 3 beside ImageCaptioning.pytorch's Up-Down
-(sizes 1000/1000/512, regions projected to 1000), then `cfg` and `sda` at their papers' sizes.
+"""Times cross-entropy training, self-critical training and beam 3. `updown` runs beside ImageCaptioning.pytorch's
+Up-Down (sizes 1000/1000/512, regions of 2,048 projected to 1000), and the small `transformer` beside its Transformer at
+the same sizes, with and without its cache. `cfg` and `sda` have their papers' sizes, and no peer.
 
 A step has 16 images with five captions or samples each, and a greedy baseline. Each model first learns for
---warm-up steps, so that its captions end, and the peer then gets our Up-Down's weights. With --warm-up 0 the end
-token is suppressed instead, and every sample and beam runs for 16 words. The peer has its features in memory;
-featshard reads them from the store, and its beam figure is a whole caption job, loading included.
-PEER is a checkout of ruotianluo/ImageCaptioning.pytorch with its `cider` submodule.
+--warm-up steps, so that its captions end; the peer's Up-Down gets our weights instead. With --warm-up 0 our end
+token is suppressed, and every sample and beam runs for 16 words. Where the CPU has bfloat16, the peer runs
+under autocast. It has its features in memory; featshard reads them from the store, and its beam figure is a whole
+caption job, loading included. PEER is a checkout of ruotianluo/ImageCaptioning.pytorch with its `cider` submodule.
 """
 
 import contextlib
@@ -22,11 +23,12 @@ import numpy as np
 import safetensors.torch
 import torch
 from msgspec.structs import replace
+from torch.nn import functional
 
-from benchmarks.captioning_peer import keep_equivalent, load_peer
+from benchmarks.captioning_peer import Peer, keep_equivalent, load_transformer, load_up_down
 from benchmarks.timing import machine, timed, timed_in_new_process
 from featshard.captioner import run_folder
-from featshard.captioner.config import Offered
+from featshard.captioner.config import Offered, Stage
 from featshard.captioner.data import Dataset, Vocabulary, load_dataset
 from featshard.captioner.models.registry import family_of
 from featshard.captioner.runtime import captioner_runtime
@@ -64,11 +66,31 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset, steps: int) -> Measured:
-    model, losses = load_peer(peer, safetensors.torch.load_file(weights), WORDS, PER_IMAGE)
+def peers_of(name: str, folder: Path, run: Path) -> dict[str, Callable[..., Peer]]:
+    if name == "updown":
+        return {"peer's Up-Down": partial(load_up_down, folder, safetensors.torch.load_file(run / run_folder.WEIGHTS))}
+    if name != "transformer":
+        return {}
+    load = partial(load_transformer, folder, run_folder.Run.open(run).description.inputs.channels["grid"])
+    return {"peer's Transformer": partial(load, False), "the same, cached": partial(load, True)}
+
+
+def peer_features(name: str, store: FeatureStore, ids: list[str]) -> torch.Tensor:
+    """The regions, or the tokens that our Transformer attends to."""
+    if name == "updown":
+        return torch.tensor(store.batch(ids, "regions")["features"]).float()
+    grid, whole = (torch.tensor(store.batch(ids, group)["features"]).float() for group in ("grid", "global"))
+    return torch.cat([whole[:, None], functional.adaptive_avg_pool2d(grid.permute(0, 3, 1, 2), 7).flatten(2).mT], dim=1)
+
+
+def peer_rates(
+    load: Callable[..., Peer], name: str, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int
+) -> Measured:
     vocabulary, images = dataset.vocabulary(), dataset.split("val")[: 4 * DECODING_BATCH]
-    optimizer, captions = torch.optim.Adam(model.parameters(), UNCHANGING_RATE), []
-    regions = torch.tensor(store.batch([image.id for image in images], "regions")["features"]).float()
+    (model, losses), captions = load(len(vocabulary), WORDS, PER_IMAGE), []
+    regions = peer_features(name, store, [image.id for image in images])
+    has_bfloat16 = captioner_runtime(Resources("cpu", "auto")).dtype == torch.bfloat16
+    autocast = partial(torch.autocast, "cpu", torch.bfloat16, enabled=has_bfloat16)
     labels = torch.zeros(len(images), PER_IMAGE, WORDS + 2, dtype=torch.long)
     for rows, image in zip(labels, images, strict=True):
         for row, words in zip(rows, image.captions, strict=False):
@@ -79,16 +101,23 @@ def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset,
         optimizer.zero_grad()
         inputs = regions[batch].mean(1), regions[batch], labels[batch], masks[batch], None
         references = list(labels[batch, :, 1:-1].numpy())
-        losses(*inputs, references, torch.arange(len(batch)), self_critical, False, False)["loss"].backward()
+        with autocast():
+            loss = losses(*inputs, references, torch.arange(len(batch)), self_critical, False, False)["loss"]
+        loss.backward()
         torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
         optimizer.step()
 
     @torch.no_grad()
+    @autocast()
     def decode(batch: np.ndarray) -> None:
         inputs = regions[batch].mean(1), regions[batch], None
         tokens, _ = model.eval()(*inputs, opt={"beam_size": 3, "sample_n": 1}, mode="sample")
         captions.extend(vocabulary.decode([each for each in row if each]) for row in tokens.tolist())
 
+    optimizer, random = torch.optim.Adam(model.parameters(), 5e-4), np.random.default_rng(0)
+    for _ in range(warm_up if name == "transformer" else 0):
+        learn(False, random.integers(len(images), size=IMAGES))
+    optimizer = torch.optim.Adam(model.parameters(), UNCHANGING_RATE)
     with contextlib.redirect_stdout(io.StringIO()):
         beam = rate(decode, DECODING_BATCH, 3)
         model.train()
@@ -100,10 +129,11 @@ def peer_rates(peer: Path, weights: Path, store: FeatureStore, dataset: Dataset,
 
 
 def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
-    config, updown = (family_of(each).sized(each, "paper", Offered()) for each in (name, "updown"))
+    config = family_of(name).sized(name, "small" if name == "transformer" else "paper", Offered())
     if name == "updown":
         config = replace(config, project_regions=True, rectify_regions=True)
     schedule = config.schedule("paper", len(dataset.images))
+    schedule = replace(schedule, scst=replace(schedule.scst, temperature=1.0), baseline="greedy", max_words=WORDS)
     runtime, images = captioner_runtime(Resources("cpu", "auto")), dataset.split("train")
     folder.mkdir()
     run = run_folder.Run(folder, run_setup.describe_run(store, dataset, config, schedule, 0))
@@ -115,7 +145,7 @@ def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, wa
         objective(batch, features.tensors([images[index].id for index in batch], runtime.device), random)
         update(trainer.model, optimizer, stage, 0)
 
-    stage = updown.schedule("paper", len(images)).xe
+    stage = Stage(epochs=1, images=IMAGES, learning_rate=5e-4, patience=1)
     optimizer = make_optimizer(trainer.model, stage)
     for step in range(warm_up + 1):
         if step:
@@ -139,30 +169,31 @@ def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, wa
 @click.option("--captions", type=Path, required=True)
 @click.option("--splits", type=Path)
 @click.option("--peer", type=Path, required=True)
-@click.option("--models", default="updown,cfg,sda", show_default=True)
+@click.option("--models", default="updown,cfg,sda", show_default=True, help="Or transformer, on a siglip store.")
 @click.option("--warm-up", default=120, show_default=True)
 def main(path: Path, captions: Path, splits: Path | None, peer: Path, models: str, warm_up: int) -> None:
     store = FeatureStore.open(path)
     dataset = load_dataset(captions, splits, store.ids(), store=store)
-    with tempfile.TemporaryDirectory() as work:
-        results = {
-            name: timed_in_new_process(partial(our_rates, name, Path(work, name), store, dataset, warm_up, 24))[1]
-            for name in dict.fromkeys(["updown", *models.split(",")])
-        }
-        weights = Path(work, "updown", run_folder.WEIGHTS)
-        theirs = results["peer's Up-Down"] = timed_in_new_process(
-            partial(peer_rates, peer, weights, store, dataset, 10)
-        )[1]
-    rows = [[name, *(f"{figure:.1f}" for figure in each.figures)] for name, each in results.items()]
-    ours = results["updown"]
-    ratios = [f"{first / second:.1f}×" for first, second in zip(ours.figures, theirs.figures, strict=True)]
-    same = np.mean([first == second for first, second in zip(ours.captions, theirs.captions, strict=False)])
-    length = np.mean([len(each.split()) for each in ours.captions])
-    print(f"Beam captions: {same:.0%} the same on both sides; {length:.1f} words on average")
+    rows = [["", "XE captions/s", "SCST images/s", "Beam images/s", "Peak GB", "Words"]]
+    for name in models.split(","):
+        with tempfile.TemporaryDirectory() as work:
+            run = Path(work, name)
+            ours = timed_in_new_process(partial(our_rates, name, run, store, dataset, warm_up, 24))[1]
+            theirs = {
+                title: timed_in_new_process(partial(peer_rates, load, name, store, dataset, warm_up, 10))[1]
+                for title, load in peers_of(name, peer, run).items()
+            }
+        for title, each in ({name: ours} | theirs).items():
+            length = np.mean([len(caption.split()) for caption in each.captions])
+            rows.append([title, *(f"{figure:.1f}" for figure in (*each.figures, length))])
+        if theirs:
+            ratios = ours.figures / np.max([each.figures for each in theirs.values()], axis=0)
+            rows.append([f"{name}'s ratio", *(f"{ratio:.1f}×" for ratio in ratios[:3]), "", ""])
+        if name == "updown":
+            same = [a == b for a, b in zip(ours.captions, theirs["peer's Up-Down"].captions, strict=False)]
+            print(f"Up-Down's beam captions: {np.mean(same):.0%} the same on both sides")
     print(f"{machine()}; {len(dataset.vocabulary().words):,} words")
-    print_figures(
-        [["", "XE captions/s", "SCST images/s", "Beam images/s", "Peak GB"], *rows, ["updown's ratio", *ratios[:3], ""]]
-    )
+    print_figures(rows)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,41 @@
-"""ImageCaptioning.pytorch's Up-Down, with the weights of ours."""
+"""ImageCaptioning.pytorch's Up-Down, with the weights of ours, and its Transformer."""
 
 import importlib
 import sys
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from featshard.captioner.data import Vocabulary
+from featshard.captioner.models.transformer import TransformerConfig
 
 
-def load_peer(folder: Path, weights: dict[str, Tensor], words: int, per_image: int) -> tuple[nn.Module, nn.Module]:
-    """Its model, and its wrapper that computes both losses."""
+class Peer(NamedTuple):
+    model: nn.Module
+    losses: nn.Module  # its wrapper, which computes both
+
+
+def load_up_down(folder: Path, weights: dict[str, Tensor], tokens: int, words: int, per_image: int) -> Peer:
+    sizes = {"input_encoding_size": 1000, "rnn_size": 1000, "att_hid_size": 512, "num_layers": 2, "drop_prob_lm": 0.5}
+    peer = _load(folder, tokens, words, per_image, 2048, caption_model="updown", **sizes)
+    peer.model.load_state_dict(peer.model.state_dict() | _in_its_layout(weights))
+    return peer
+
+
+def load_transformer(folder: Path, channels: int, cached: bool, tokens: int, words: int, per_image: int) -> Peer:
+    """At the sizes of ours, and like ours without an encoder. It has a variant that caches keys and values."""
+    ours = TransformerConfig(name="transformer")
+    sizes = {"input_encoding_size": ours.width, "rnn_size": ours.feed_forward, "num_att_heads": ours.heads}
+    sizes |= {"num_layers": ours.layers, "N_enc": 0, "att_hid_size": 1}
+    sizes |= {"dropout": ours.dropout, "drop_prob_lm": ours.dropout, "cached_transformer": cached}
+    return _load(folder, tokens, words, per_image, channels, caption_model="transformer", **sizes)
+
+
+def _load(folder: Path, tokens: int, words: int, per_image: int, channels: int, **model_options: object) -> Peer:
     sys.path[:0] = [str(folder), str(folder / "cider")]
     models, wrapper, rewards = (
         importlib.import_module(f"captioning.{name}") for name in ("models", "modules.loss_wrapper", "utils.rewards")
@@ -21,17 +43,14 @@ def load_peer(folder: Path, weights: dict[str, Tensor], words: int, per_image: i
     # It expects frequencies from a file. Their values do not change its speed.
     rewards.CiderD_scorer = rewards.CiderD(df="corpus")
     vars(rewards.CiderD_scorer.cider_scorer).update(df_mode="given", ref_len=8.7, document_frequency=defaultdict(float))
-    tokens = len(weights["output.bias"])
-    sizes = {"input_encoding_size": 1000, "rnn_size": 1000, "att_hid_size": 512, "num_layers": 2, "max_length": words}
-    sizes |= {"fc_feat_size": 2048, "att_feat_size": 2048, "vocab_size": tokens - 1}
-    training = {"drop_prob_lm": 0.5, "label_smoothing": 0, "structure_loss_type": "", "train_sample_n": per_image}
+    sizes = {"max_length": words, "fc_feat_size": channels, "att_feat_size": channels, "vocab_size": tokens - 1}
+    training = {"label_smoothing": 0, "structure_loss_type": "", "train_sample_n": per_image}
     training |= {"cider_reward_weight": 1, "bleu_reward_weight": 0, "sc_sample_method": "greedy", "sc_beam_size": 1}
     training |= {"train_sample_method": "sample", "train_beam_size": 1, "use_ppo": 0}
     vocabulary = dict.fromkeys(map(str, range(1, tokens)), "")
-    options = SimpleNamespace(caption_model="updown", vocab=vocabulary, **sizes, **training)
+    options = SimpleNamespace(vocab=vocabulary, **model_options, **sizes, **training)
     model = models.setup(options)
-    model.load_state_dict(model.state_dict() | _in_its_layout(weights))
-    return model, wrapper.LossWrapper(model, options)
+    return Peer(model, wrapper.LossWrapper(model, options))
 
 
 def keep_equivalent(model: nn.Module) -> None:
