@@ -49,8 +49,8 @@ class _Placement(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), function.__name__
         if name == "__get__" and function.__self__ in (Tensor.device, Tensor.is_cuda, Tensor.is_cpu):
-            device = CUDA if on_gpu(args[0]) else CPU
-            return {"device": device, "is_cuda": device == CUDA, "is_cpu": device == CPU}[function.__self__.__name__]
+            pretended = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+            return pretended[function.__self__.__name__] if on_gpu(args[0]) else function(*args)
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         if name in ("numpy", "__array__", "pin_memory") and on_gpu(args[0]):
