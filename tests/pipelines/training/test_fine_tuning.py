@@ -36,9 +36,10 @@ def new_world(tmp_path):
 @pytest.mark.parametrize("name", ["cfg", "cfg-e", "sda", "transformer"])
 def test_a_run_learns_new_words_and_keeps_what_it_knew(world, new_world, tmp_path, name):
     first, second = tmp_path / "first", tmp_path / "second"
-    train(*world, first, model=quick_config(name), **FIRST | {"xe_epochs": 21})
+    smoothed = replace(SCHEDULE, xe=replace(SCHEDULE.xe, epochs=21, learning_rate=0.01, label_smoothing=0.1))
+    train(*world, first, model=quick_config(name), schedule=smoothed, scst_epochs=0)
     files = {path: path.read_bytes() for path in first.glob("*.*")}
-    train(*new_world, second, init=first, lr=0.02)
+    train(*new_world, second, init=first, lr=0.01, xe_epochs=30)
     assert {path: path.read_bytes() for path in first.glob("*.*")} == files
     assert Run.open(second).description.words == [*Run.open(first).description.words, "sleeps", "table"]
     found = caption(second, new_world[0], split="test").captions

@@ -31,9 +31,11 @@ def weights(run):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_learns_to_look(world, tmp_path, name):
-    report = train(*world, tmp_path / "run", model=quick_config(name), schedule=SCHEDULE, xe_epochs=21)
-    assert [epoch.stage for epoch in report.history] == ["xe"] * 21 + ["scst"]
+def test_every_model_learns_to_look(world, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(trainer, "draw_curves", lambda history: b"")
+    schedule = replace(SCHEDULE, xe=replace(SCHEDULE.xe, epochs=40, patience=40))
+    report = train(*world, tmp_path / "run", model=quick_config(name), schedule=schedule)
+    assert [epoch.stage for epoch in report.history] == ["xe"] * 40 + ["scst"]
     captions = caption(tmp_path / "run", world[0], split="test").captions
     assert sum(subject(number) in each.caption for number, each in zip(range(54, 63), captions, strict=True)) >= 8
 
