@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from featshard.cli.options import PATH, ignore_folders_option, json_option, output_store_option, placement_options
-from featshard.extract.settings import GROUPS, PRESETS, SELECTIONS
+from featshard.extract.settings import PRESETS, SELECTIONS
+from featshard.store.layout.versions import GROUPS
 
 
 def _groups(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:

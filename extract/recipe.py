@@ -11,11 +11,11 @@ from featshard.extract.concepts.recipe import ConceptRecipe, TrainedConcepts
 from featshard.extract.lineup import Lineup, OtherModelError
 from featshard.extract.producer import ModelSpec, Producer, Spec
 from featshard.extract.registry import makers, spec_of
-from featshard.extract.settings import GROUPS, ModelSettings, MovedWeights
+from featshard.extract.settings import ModelSettings, MovedWeights
 from featshard.extract.weights import WeightsError
 from featshard.store.errors import ConflictError, FeatshardError, check_choice
 from featshard.store.layout.manifest import least_exact
-from featshard.store.layout.versions import Version, group_name, recipe_differences
+from featshard.store.layout.versions import GROUPS, Version, group_name, recipe_differences
 from featshard.store.snapshot import Snapshot
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from featshard.store.errors import FeatshardError, check_choice
 
 Selection = Literal["nms", "caffe", "caffe-adaptive"]
 SELECTIONS = get_args(Selection)
-GROUPS = ("regions", "grid", "global", "concepts")
 SMALLEST_INPUT, LARGEST_INPUT = 32, 4000
 DETR, SIGLIP = "facebook/detr-resnet-50", "google/siglip2-base-patch16-224"
 

@@ -66,6 +66,13 @@ class Output:
             finally:
                 shutil.rmtree(work, ignore_errors=True)
 
+    def withdraw_earlier(self, draft: Path) -> None:
+        """Takes away what `draft` will replace, for an output that must not be left beside newer files."""
+        self._check()
+        if self._target.exists():
+            shutil.copymode(self._target, draft)
+            self._target.replace(draft.parents[1] / "withdrawn")  # it goes with the draft's folder
+
     def _put_in_place(self, draft: Path, old: Path) -> None:
         for path in _tree(draft):
             sync(path)

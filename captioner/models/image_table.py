@@ -55,7 +55,7 @@ class ImageTable:
 
 def attention_weights(queries: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
     """Plain products: on a CPU, the backward pass of torch's fused attention takes four times as long."""
-    scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+    scores: Tensor = (queries * queries.shape[-1] ** -0.5) @ keys.mT
     return (scores if bias is None else scores.add_(bias)).softmax(dim=-1)
 
 

@@ -1,8 +1,6 @@
 """The export job: one group of a store as a table, or in another tool's format."""
 
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -105,7 +103,7 @@ def export_features(
         else:
             writer_of(format)(draft, images())
         if id_list or label_list:
-            _withdraw(checked_target(), draft)
+            checked_target().withdraw_earlier(draft)
         written = {each.path for each in (id_list, label_list, *arrays.values()) if each}
         for path in {list_path, labels_path, *(_field_files(features, target.path) if paths else ())} - written:
             with suppress(FeatshardError):  # an earlier export's file would mislead, but only our own may go
@@ -117,13 +115,6 @@ def export_features(
             label_list.write(msgspec.json.encode(version.names))
     seconds = time.monotonic() - started
     return ExportReport(len(names), left_out, len(failures), failures, str(list_path) if id_list else None, seconds)
-
-
-def _withdraw(target: Output, draft: Path) -> None:
-    """If the job ends between two files, an earlier output must not be left beside the new list of ids."""
-    if (earlier := target.path.resolve()).exists():
-        shutil.copymode(earlier, draft)
-        earlier.replace(Path(tempfile.mkdtemp(dir=draft.parent), earlier.name))  # it goes with the draft's folder
 
 
 def _field_files(store: FeatureStore, output: Path) -> set[Path]:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from featshard.store.errors import FeatshardError
 from featshard.store.formats.rows import RowError
 from featshard.store.layout.records import Arrays, is_finite
-from featshard.store.layout.versions import VARIABLE, Field, Version
+from featshard.store.layout.versions import GROUPS, VARIABLE, Field, Version
 from featshard.store.wording import examples
 
 OWN = "own arrays"  # the one key of such a version's recipe
 LARGEST_RECORD = 1 << 30
-_TAKEN_GROUPS = ("regions", "grid", "global", "concepts", "id")  # "id" is beside the groups in a FeatureDataset's item
+_TAKEN_GROUPS = (*GROUPS, "id")  # "id" is beside the groups in a FeatureDataset's item
 _GROUP = re.compile(r"(?!.*-[0-9a-f]{12}\Z)[A-Za-z0-9][\w-]{0,63}", re.ASCII)  # unlike a version's id or a set's group
 _FIELD = re.compile(r"(?!__)\w[\w.-]{0,63}")
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+GROUPS = ("regions", "grid", "global", "concepts")  # the kinds that featshard extracts
 VARIABLE = -1
 UNLABELLED = "unlabelled"
 IMPORTED = "imported"  # the one key of an imported version's recipe

@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.errors import ConflictError
-from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.layout.versions import GROUPS, Version, describe_differences
 from featshard.store.snapshot import Snapshot
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.wording import counted, examples
 
-KINDS = ("regions", "grid", "global", "concepts")
 _UNLINKED = (
     "\nAn imported image is known only by its features. If these are the same photographs, run `featshard link` on "
     "each store first."
@@ -22,7 +21,7 @@ _UNLINKED = (
 def ways_out(source: Snapshot, version_id: str) -> str:
     """For a clash of this version. --set alone renames the whole of the first set, and no other."""
     version = source.manifest.series[version_id].version
-    alone = version.feature_set or (version.group if version.kind not in KINDS else None)
+    alone = version.feature_set or (version.group if version.kind not in GROUPS else None)
     options = f"--features {alone} --set NAME" if alone else "--set NAME"
     return (
         f"Leave the group out with --features. To keep it beside the other, copy {source.location} on its own with "

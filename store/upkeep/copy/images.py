@@ -26,11 +26,13 @@ def enter_images(share: Share, writer: StoreWriter, on_progress: Callable[[int, 
     """How many ids are new, and how many have another picture now."""
     catalog, new, replaced = writer.snapshot().catalog, 0, 0
     for indexes in batched(_unsettled(share, catalog, writer.manifest.sources), lambda: IMAGES_AT_ONCE):
-        entries, old_ids = [], {}
+        entries, old_ids, overwritten = [], {}, []
         for index, position in indexes:
             entry, stored = share.entry(index), None if position < 0 else catalog.entry(position)
             if stored and stored.content == entry.content:
                 entry = _joined(stored, entry)
+            elif stored and not share.snapshot.catalog.size_of(stored.content):  # so it is no edit of that picture
+                overwritten.append(position)
             # An id that the target knows goes on meaning what it meant there.
             unknown = (each for each in share.old_ids.get(index, ()) if not catalog.slots_with(each))
             if earlier := [each for each in unknown if share.brings(each, index)]:
@@ -39,6 +41,7 @@ def enter_images(share: Share, writer: StoreWriter, on_progress: Callable[[int, 
                 entries.append(entry)
             new += stored is None
             replaced += stored is not None and stored.content != entry.content
+        writer.forget_old_ids(overwritten)
         writer.publish(images=entries, old_ids=old_ids, are_copies=True)
         on_progress(indexes[-1][0] + 1, len(share.positions))
     return new, replaced

@@ -207,6 +207,14 @@ def test_an_old_id_never_finds_another_picture_than_in_the_source():
     assert [FeatureStore.open(root).image("photos/x.jpg").id for root in ("a", "whole")] == ["photos/z.jpg"] * 2
 
 
+def test_old_ids_follow_an_edit_but_not_a_strangers_picture():
+    add("a", numbered(0, 2)), move("a", {"photos/1.jpg": "photos/kept.jpg"}), copy("a", "backup")
+    copy(add("a", {"photos/kept.jpg": 8}), "backup", replace=True)
+    assert FeatureStore.open("backup").old_ids() == {"photos/1.jpg": "photos/kept.jpg"}
+    copy(add("theirs", {"photos/kept.jpg": 9}), "backup", replace=True)
+    assert FeatureStore.open("backup").old_ids() == {}
+
+
 def test_a_failure_goes_if_another_source_has_the_image():
     with open_writer(add("a", numbered(0, 1))) as writer:
         writer.publish(failures=[Failure(f"photos/{n}.jpg", f"/{n}.jpg", "the file is empty") for n in range(3)])
