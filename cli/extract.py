@@ -90,10 +90,16 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool, **options: An
         say(
             f"Images in folders that are missing, unreadable or without images: {len(report.out_of_reach):,}. "
             "They are never pruned, since a disk may only be unmounted. "
-            "If a folder is gone for good, give it to `featshard remove`:",
+            "If a folder is gone for good, give it to `featshard remove --keep-old-ids`:",
             err=True,
         )
         say_list(report.lost_folders, err=True)
+    if report.never_seen:
+        say(
+            f"Images that came by `copy`, and whose files this store has never seen: {len(report.never_seen):,}. "
+            "They are never pruned, since another machine may have them.",
+            err=True,
+        )
     moved = f", moved {report.moved:,}" if report.moved else ""
     ids = f"New images {report.new:,}, replaced {report.replaced:,}{moved}."
     conclude(f"{ids} Extracted {report.extracted:,}, cached {report.cached:,}", report, as_json)

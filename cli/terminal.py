@@ -92,6 +92,17 @@ def say_list(lines: Sequence[str], *, indent: str = "  ", err: bool = False) -> 
         say(f"{indent}and {len(lines) - LISTED:,} more; --json lists them all", err=err)
 
 
+def ask_or_stop(question: str, otherwise: str) -> None:
+    """Declining is no error, but a script must be able to tell that the job was not done."""
+    try:
+        if click.confirm(question, err=True):
+            return
+    except click.Abort:  # also when there is nobody to ask
+        raise click.ClickException(f"{otherwise} --yes goes on without asking.") from None
+    say(otherwise, err=True)
+    raise SystemExit(1)
+
+
 def failure_lines(failures: Iterable[Any]) -> list[str]:
     return [f"{failure.path}: {failure.reason}" for failure in failures]
 

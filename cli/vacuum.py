@@ -10,16 +10,13 @@ from featshard.cli.options import json_option, store_or_url_argument
 @json_option
 def command(store: str, drop_versions: tuple[str, ...], yes: bool, as_json: bool) -> None:
     """Merge small shards and drop superseded records. Safe beside readers."""
-    from featshard.cli.terminal import print_json, say
+    from featshard.cli.terminal import ask_or_stop, print_json, say
     from featshard.pipelines.reporting import format_bytes
     from featshard.store.upkeep.vacuum import reasons_to_keep, vacuum
 
     if drop_versions and not yes and (reasons := reasons_to_keep(store, drop_versions)):
         say("\n".join(reasons), err=True)
-        try:
-            click.confirm("Delete the features for good?", abort=True, err=True)
-        except click.Abort:  # also when there is nobody to ask
-            raise click.ClickException("Nothing was deleted. --yes deletes without asking.") from None
+        ask_or_stop("Delete the features for good?", "Nothing was deleted.")
     report = vacuum(store, drop_versions=drop_versions)
     if as_json:
         print_json(report)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from featshard.extract.settings import ModelSettings
+from featshard.pipelines.exchange.copy_commands import commands_for
 from featshard.pipelines.exchange.mixing import refuse_other_networks
 from featshard.pipelines.extraction import disk_space
 from featshard.pipelines.extraction.scanning import check_name
@@ -17,10 +18,12 @@ from featshard.pipelines.paths import PathLike
 from featshard.pipelines.reporting import Reporter
 from featshard.store import DamagedStoreError, FeatshardError, FeatureStore
 from featshard.store.backends.opening import open_storage
+from featshard.store.errors import ConflictError
 from featshard.store.layout.manifest import Manifest
 from featshard.store.name_lists import read_name_list
 from featshard.store.reader import ImageName
 from featshard.store.snapshot import Failure, Snapshot, snapshot_if_any
+from featshard.store.upkeep.copy.clashes import Clash
 from featshard.store.upkeep.copy.job import Copying, has_strays
 from featshard.store.upkeep.copy.plan import Plan
 from featshard.store.upkeep.copy.shares import Share, check_groups, chosen_versions
@@ -67,7 +70,9 @@ def copy(
     names = [images] if isinstance(images, str | int) else None if images is None else images
     names = names if from_list is None else [*(names or ()), *read_name_list(from_list)]
     listed = None if names is None else list(map(str, names))
-    request = _Request(listed, os.fspath(from_list or "images"), features, feature_set, name, replace)
+    request = _Request(
+        listed, None if from_list is None else os.fspath(from_list), features, feature_set, name, replace
+    )
     origins = _Sources([sources] if isinstance(sources, str | os.PathLike | FeatureStore) else sources, store, request)
     if snapshot_if_any(store) is None:  # so that a clash leaves no empty store behind
         origins.patiently(partial(origins.plan, Snapshot(store, Manifest())))
@@ -95,7 +100,7 @@ def copy(
 @dataclass(frozen=True)
 class _Request:
     names: Sequence[str] | None
-    listed_in: str
+    from_list: str | None
     features: Sequence[str] | None
     feature_set: str | None
     name: str | None
@@ -112,7 +117,7 @@ class _Sources:
         places = {os.path.realpath(each.location) for each in self._snapshots}
         if os.path.realpath(open_storage(store).location) in places:
             raise FeatshardError(f"{store} is the output, so leave it out of the sources. It keeps what it has.")
-        self._request, self._shares = request, list[Share]()
+        self._store, self._request, self._shares = os.fspath(store), request, list[Share]()
         self.failures: list[Failure] = []
 
     def patiently(self, work: Callable[[], T]) -> T:
@@ -128,9 +133,26 @@ class _Sources:
 
     def plan(self, target: Snapshot) -> Plan:
         self._shares = self._shares or self._chosen()
-        plan = Plan.of(self._shares, target, replace=self._request.replace)
-        refuse_other_networks([plan.own, *plan.shares])
+        try:
+            plan = Plan.of(self._shares, target, replace=self._request.replace)
+            refuse_other_networks([plan.own, *plan.shares])
+        except Clash as clash:
+            raise ConflictError(f"{clash}{self._way_round(clash)}") from None
         return plan
+
+    def _way_round(self, clash: Clash) -> str:
+        request = self._request
+        if request.names is not None and request.from_list is None:  # no command has such a list
+            return ""
+        given = {
+            "--from-list": request.from_list,
+            "--features": ",".join(request.features) if request.features else None,
+            "--set": request.feature_set,
+            "--name": request.name,
+            "--replace": "" if request.replace else None,
+        }
+        sources = [share.snapshot.location for share in self._shares]
+        return "\n  ".join(["\nTo keep both, run:", *commands_for(clash, sources, self._store, given)])
 
     def _chosen(self) -> list[Share]:
         request, snapshots = self._request, [each.for_whole_files() for each in self._snapshots]
@@ -138,7 +160,7 @@ class _Sources:
         if request.names is None:
             positions = [np.arange(len(each.catalog)) for each in snapshots]
         else:
-            positions, self.failures = named_positions(snapshots, request.names, request.listed_in)
+            positions, self.failures = named_positions(snapshots, request.names, request.from_list or "images")
         prefix, is_whole = f"{request.name}/" if request.name else "", request.names is None
         return [
             Share(each, at, chosen_versions(each, request.features, request.feature_set), prefix, is_whole)

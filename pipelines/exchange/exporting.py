@@ -28,6 +28,7 @@ from featshard.store.snapshot import Failure
 
 NEED_BOXES = ("bottom-up", "lxmert")
 ID_LIST, LABEL_LIST = ".ids.jsonl", ".names.json"
+SUFFIXES = {".parquet": "parquet", ".npy": "npy", ".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5", ".tsv": "bottom-up"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def export_features(
     """Write `output`, whole or not at all. The arguments are the options of `featshard export`."""
     started, progress = time.monotonic(), partial((reporter or Reporter()).progress, "Exporting")
     check_choice("format", format, EXPORT_FORMATS)
+    _check_suffix(output, format)
     features, is_table = FeatureStore.of(store), format in TABLE_FORMATS
     version = _version(features, group, feature_set)
     if not is_table and version.kind != "regions" and (version.kind, format) != ("grid", "npz"):
@@ -126,8 +128,20 @@ def _field_files(store: FeatureStore, output: Path) -> set[Path]:
 def _version(store: FeatureStore, group: str, feature_set: str | None) -> Version:
     """A kind, such as "grid", is that of the first set that has one."""
     if feature_set:
-        return store.version(group_name(feature_set, group.removeprefix(f"{feature_set}.")))
-    return store.version(group if group in store.groups() else [*store.groups(group), group][0])
+        group = group_name(feature_set, group.removeprefix(f"{feature_set}."))
+    elif group not in store.groups():
+        group = [*store.groups(group), group][0]
+    try:
+        return store.version(group)
+    except NotFoundError as error:
+        raise NotFoundError(f"{error} Choose one with --group.") from None
+
+
+def _check_suffix(output: PathLike, format: str) -> None:
+    """Other tools' files have no fixed names, so only a mix-up with a table is refused."""
+    suffix = Path(output).suffix
+    if (meant := SUFFIXES.get(suffix.lower(), format)) != format and not {meant, format}.isdisjoint(TABLE_FORMATS):
+        raise FeatshardError(f"{output} ends in {suffix}, but --format is {format}. Change one of the two.")
 
 
 def _write_parquet(path: Path, table: Table) -> None:

@@ -16,7 +16,7 @@ from featshard.store import FeatureStore
 from featshard.store.errors import ConflictError
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import IMPORTED
-from featshard.store.upkeep.copy.clashes import ways_out
+from featshard.store.upkeep.copy.clashes import clash_of_version
 from featshard.store.upkeep.copy.shares import Share
 
 UNKNOWN_DETECTOR = "unknown"
@@ -47,9 +47,11 @@ def refuse_other_networks(shares: Sequence[Share]) -> None:
             here, rows = share.snapshot.location, share.snapshot.read_batch(version_id, locations).records()
             there, others = first.setdefault(version.id, (here, rows))
             if others is not rows and _are_unrelated(others, rows):
-                raise ConflictError(
+                raise clash_of_version(
                     f"The {version.group} that were imported into {there} and into {here} seem to come from "
-                    f"different networks. {ways_out(share.snapshot, version_id)}"
+                    "different networks.",
+                    share.snapshot,
+                    version_id,
                 )
 
 

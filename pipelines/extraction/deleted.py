@@ -13,12 +13,14 @@ from featshard.pipelines.extraction.scanning import id_under, printable, source_
 from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.slots import MOVED
+from featshard.store.stamps import NEVER_SEEN
 
 
 class Absent(NamedTuple):
     deleted: list[str]  # ids
     out_of_reach: list[str]  # their folder is missing, unreadable or without images, as that of an unmounted disk is
     lost_folders: list[str]  # the paths of those folders
+    never_seen: list[str]  # they came by `copy`, and their files may be on another machine
 
 
 def absent_images(
@@ -26,6 +28,7 @@ def absent_images(
 ) -> Absent:
     """`found` has the id and the source of every image under `paths`."""
     deleted: dict[str, None] = {}
+    never_seen: dict[str, None] = {}
     out_of_reach: dict[str, Path] = {}
     folders, sources_found, covered = Folders(), set(found.values()), []
     for read in (source_of(path, name) for path in paths if path.is_dir()):
@@ -39,7 +42,9 @@ def absent_images(
                     continue
                 if not (path := source.path_of(image_id)) or os.path.lexists(path):
                     continue
-                if (lost := folders.lost_around(catalog.entry(position), path)) or not is_gone(path):
+                if (image := catalog.entry(position)).stamp == NEVER_SEEN:
+                    never_seen[image_id] = None
+                elif (lost := folders.lost_around(image, path)) or not is_gone(path):
                     out_of_reach[image_id] = lost.path if lost else path.parent
                 else:
                     deleted[image_id] = None
@@ -47,7 +52,8 @@ def absent_images(
         if not folders.is_there(folder := Path(source.folder)):
             ids = map(catalog.id, catalog.positions_under(f"{source.name}/", source).tolist())
             out_of_reach |= {each: folder for each in ids if each not in found}
-    return Absent(list(deleted), list(out_of_reach), sorted({printable(str(x)) for x in set(out_of_reach.values())}))
+    lost_folders = sorted({printable(str(each)) for each in set(out_of_reach.values())})
+    return Absent(list(deleted), list(out_of_reach), lost_folders, list(never_seen))
 
 
 def _is_covered(source: Source, read: Source, has_chosen_name: bool, stored: Sequence[Source], is_found: bool) -> bool:

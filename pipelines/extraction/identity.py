@@ -14,6 +14,7 @@ from featshard.store.errors import ConflictError
 from featshard.store.layout.catalog import Catalog, ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
 from featshard.store.snapshot import Snapshot
+from featshard.store.stamps import NEVER_SEEN
 
 
 class Input(NamedTuple):
@@ -26,6 +27,11 @@ class Input(NamedTuple):
     @property
     def is_unchanged(self) -> bool:
         return not self.file.error and self.stored is not None and self.stored.stamp == self.file.stamp
+
+    @property
+    def may_be_a_stranger(self) -> bool:
+        """Whether what is stored under its id came from another folder, or from this path on another machine."""
+        return self.stored is not None and (self.stored.source != self.file.source or self.stored.stamp == NEVER_SEEN)
 
 
 @collector_paused()
@@ -44,11 +50,12 @@ def identify(files: Iterable[FoundFile], snapshot: Snapshot, *, replace: bool) -
                 f"{printable(rival.file.path)} and {printable(each.file.path)} are different images that would "
                 f"both get the id {each.id}. Extract their common parent folder, or each with its own --name."
             )
-        is_suspect = stored and stored.source != each.file.source and not (replace or each.is_unchanged)
+        is_suspect = each.may_be_a_stranger and not (replace or each.is_unchanged)
         if stored and is_suspect and _differ(content_or_none(each.file.path), stored.content):
             clashes.append((each.id, stored.source.folder, each.file.source.folder))
     if clashes:
         image_id, theirs, ours = clashes[0]
+        theirs = "a store that was copied into it" if theirs == ours else theirs
         more = f" The same goes for {len(clashes) - 1:,} more." if len(clashes) > 1 else ""
         raise ConflictError(
             f"The store's {image_id} came from {theirs}, and {ours} has another image under that id.{more}\n"
@@ -78,7 +85,17 @@ def _with_ids(files: Iterable[FoundFile], snapshot: Snapshot) -> Iterator[Input]
         if stored := _stored_as(file, known, sources_at):
             yield Input(stored.id, file._replace(source=stored.source), stored)
         else:
+            file = _in_known_folder(file, sources_above(folder), sources_at)
             yield Input(file.id, file, _entry(catalog, file.id))
+
+
+def _in_known_folder(file: FoundFile, above: list[Source], sources_at: dict[str, list[Source]]) -> FoundFile:
+    """A file that is given on its own gets the id that extracting the nearest stored folder around it would give."""
+    for source in above if file.named and not file.error else ():
+        is_plain = not may_be_a_card(source, sources_at[source.folder], file.has_chosen_name)
+        if not source.imported and (is_plain or (file.has_chosen_name and source.name == file.source.name)):
+            return file._replace(source=source)
+    return file
 
 
 def _stored_as(file: FoundFile, known: list[ImageEntry], sources_at: dict[str, list[Source]]) -> ImageEntry | None:

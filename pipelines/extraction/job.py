@@ -54,6 +54,7 @@ class ExtractionReport:
     pruned: int = 0  # how many of those were removed
     out_of_reach: list[str] = dataclasses.field(default_factory=list)  # of those that lay in `lost_folders`
     lost_folders: list[str] = dataclasses.field(default_factory=list)  # missing, unreadable or without images
+    never_seen: list[str] = dataclasses.field(default_factory=list)  # they came by `copy`, without their files
 
 
 def extract(
@@ -94,6 +95,8 @@ def extract(
     if prune and from_list is not None:
         raise FeatshardError("--prune compares the store with whole folders, so it cannot go with --from-list.")
     paths, resources = user_paths(sources), Resources(device, precision, workers, address)
+    if prune and paths and all(path.is_file() for path in paths):
+        raise FeatshardError("--prune compares the store with whole folders, so give it a folder and not only files.")
     settings = ModelSettings(
         preset=preset,
         feature_set=feature_set,
@@ -173,10 +176,10 @@ def extract_by_recipe(
             run.publish()
         found = {each.id: each.file.source for each in inputs}
         vanished = join_vanished(writer, found, {failure.id for failure in plan.failures}, plan.new | plan.replaced)
-        deleted, out_of_reach, lost = absent_images(writer.catalog(), writer.manifest.sources, paths, name, found)
-        if prune and deleted:
+        absent = absent_images(writer.catalog(), writer.manifest.sources, paths, name, found)
+        if prune and absent.deleted:
             snapshot = writer.snapshot()
-            carry_out(Removal(snapshot, set(map(snapshot.catalog.resolve, deleted))), writer, reporter)
+            carry_out(Removal(snapshot, set(map(snapshot.catalog.resolve, absent.deleted))), writer, reporter)
     return ExtractionReport(
         extracted=plan.extracted,
         cached=plan.cached,
@@ -186,10 +189,8 @@ def extract_by_recipe(
         new=len(plan.new.difference(vanished.values())),
         replaced=len(plan.replaced.difference(vanished.values())),
         moved=len(displaced) + len(vanished),
-        deleted=deleted,
-        pruned=len(deleted) if prune else 0,
-        out_of_reach=out_of_reach,
-        lost_folders=lost,
+        pruned=len(absent.deleted) if prune else 0,
+        **absent._asdict(),
     )
 
 

@@ -18,6 +18,7 @@ from featshard.pipelines.reporting import Reporter
 from featshard.store.layout.catalog import Catalog, ImageEntry, id_hashes
 from featshard.store.layout.locations import KEY, among, key_prefixes
 from featshard.store.names import as_path, path_ends
+from featshard.store.stamps import NEVER_SEEN
 from featshard.store.writer import StoreWriter
 
 Moves = dict[str, str]  # old id -> new id
@@ -32,7 +33,7 @@ def follow_displaced(inputs: list[Input], writer: StoreWriter, reporter: Reporte
     displaced: dict[bytes, list[ImageEntry]] = defaultdict(list)
     replacing = [x for x in (inputs[at] for at in touched) if x.stored and x.content not in (None, x.stored.content)]
     for each in reversed(replacing):
-        if each.stored and each.stored.source == each.file.source:
+        if each.stored and not each.may_be_a_stranger:
             displaced[each.stored.content].append(each.stored)
     if not replacing:
         return {}
@@ -56,7 +57,7 @@ def _overwritten(replacing: Sequence[Input], catalog: Catalog) -> list[int]:
     return [
         catalog.resolve(each.id)
         for each, known in zip(replacing, is_known, strict=True)
-        if known or (each.stored and each.stored.source != each.file.source)
+        if known or each.may_be_a_stranger
     ]
 
 
@@ -85,6 +86,8 @@ def join_vanished(writer: StoreWriter, found: Collection[str], failed: Collectio
             alike = (by_end[end] for end in path_ends(as_path(old.id)) if end in by_end)
             home = catalog.entry(ids[next(alike, None) or next(in_turn)])
             if not ((was := old.source.path_of(old.id)) and _has_left(was, home.source.path_of(home.id))):
+                continue
+            if old.stamp == NEVER_SEEN and home.id not in new:  # another machine may still have it
                 continue
             if home.id in new or not (lost := folders.lost_around(old, was)) or has_moved(lost):
                 moves[old.id] = home.id

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from featshard.pipelines.extraction.kept_uploads import delete_uploads, kept_files
@@ -29,6 +29,8 @@ class RemovalReport:
     failed: int
     failures: list[Failure]  # names that fit nothing
     seconds: float = 0
+    found_by_old_id: dict[str, str] = field(default_factory=dict)  # old id -> the image that it names, which goes
+    erased_old_ids: dict[str, str] = field(default_factory=dict)  # old id in a folder -> its image, which stays
 
 
 def remove(
@@ -36,6 +38,7 @@ def remove(
     images: Name | Iterable[Name] = (),
     *,
     from_list: str | os.PathLike[str] | None = None,
+    keep_old_ids: bool = False,
     confirm: Callable[[RemovalReport], bool] = lambda planned: True,
     reporter: Reporter | None = None,
 ) -> RemovalReport:
@@ -48,23 +51,25 @@ def remove(
     if not names:
         raise FeatshardError("Name the images or folders to remove, or give a file of names with --from-list.")
     with open_writer(store) as writer:
-        chosen = Selection(writer.at_opening, dict.fromkeys(names), wary=True)
+        chosen = Selection(writer.at_opening, dict.fromkeys(names), to_erase=True, with_old_ids=not keep_old_ids)
         unknown = [escaped(name) for name in chosen.unknown]
         if writer.removal_was_interrupted:
             writer.finish_erasing()
             reporter.message("Finished a removal that had been interrupted.")
-        if not (chosen.positions or chosen.failed):
+        if not (chosen.positions or chosen.failed or chosen.old_slots):
             if writer.removal_was_interrupted:
                 reporter.message(f"The store now has no image or folder called {examples(unknown)}.")
                 return RemovalReport([], [], [], 0, [], time.monotonic() - started)
             raise NotFoundError(f"{writer.location} has no image or folder called {examples(unknown)}.")
-        removal = Removal(writer.at_opening, chosen.positions, chosen.failed)
+        removal = Removal(writer.at_opening, chosen.positions, chosen.failed, chosen.old_slots)
         report = RemovalReport(
             removed=list(dict.fromkeys([*removal.ids, *sorted(chosen.failed)])),
             same_content=removal.same_content(),
             uploads=sorted(escaped(str(file)) for file in kept_files(removal, writer.manifest)),
             failed=len(unknown),
             failures=[Failure(name, name, "the store has no such image or folder") for name in unknown],
+            found_by_old_id=chosen.found_by_old_id,
+            erased_old_ids=removal.old_ids(),
         )
         planning = time.monotonic() - started
         if not confirm(report):

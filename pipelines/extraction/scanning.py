@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
 from featshard.store.backends.folder import LOCK
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.manifest import SHARDS, Source
+from featshard.store.stamps import file_stamp
 
 # Thumbnails that archivers and file servers leave among photographs.
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
@@ -115,14 +114,3 @@ def _walk(start: _Folder, visited: set[str], links: deque[_Folder]) -> Iterator[
                 yield from _walk(inner, visited, links)
         elif is_link or entry.is_file():
             yield FoundFile(entry.path, source, file_stamp(os.path.join(real_folder, name)), other_folders)
-
-
-def file_stamp(path: str) -> int:
-    """The change time catches an edit that keeps the size and puts the modification time back."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0  # reading it will give the reason
-    return xxh3_64_intdigest(
-        b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    )

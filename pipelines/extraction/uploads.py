@@ -21,7 +21,7 @@ from featshard.extract.settings import MovedWeights
 from featshard.pipelines.execution.tasks import Task, Worker
 from featshard.pipelines.extraction.kept_uploads import INBOX, SOURCE_NAME, work_folder
 from featshard.pipelines.extraction.planning import WorkItem
-from featshard.pipelines.extraction.scanning import file_stamp, printable
+from featshard.pipelines.extraction.scanning import printable
 from featshard.pipelines.extraction.shard_job import ShardJob
 from featshard.pipelines.reporting import Reporter
 from featshard.store import FeatshardError, FeatureStore
@@ -31,6 +31,7 @@ from featshard.store.layout.catalog import ImageEntry
 from featshard.store.layout.manifest import Source, is_store
 from featshard.store.locks import exclusively
 from featshard.store.snapshot import Snapshot
+from featshard.store.stamps import file_stamp
 from featshard.store.upkeep.transfer import copy_images
 from featshard.store.writer import StoreWriter, open_writer
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from PIL import Image
 
 from featshard.extract.images import ImageError, decoded, read_image_file
-from featshard.pipelines.extraction.scanning import file_stamp, printable
+from featshard.pipelines.extraction.scanning import printable
 from featshard.store import FeatshardError, FeatureStore, ImageInfo
 from featshard.store.backends.opening import is_url
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.snapshot import Failure
+from featshard.store.stamps import file_stamp
 from featshard.store.wording import examples
 
 

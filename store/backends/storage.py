@@ -42,7 +42,10 @@ class Storage(ABC):
     def changing(self, patience: float) -> AbstractContextManager["Changes"]:
         """A hold that keeps other writers out, since they would give their shards the same names: a lock, or a lease.
         It waits `patience` seconds for another's to end, and then raises StoreBusyError."""
-        raise FeatshardError(f"{self.location} is read-only. `featshard mirror` makes a copy that you can write to.")
+        raise FeatshardError(
+            f"{self.location} is read-only. To change that store, run this on its server, with the store's folder. "
+            "`featshard copy` makes a store of your own that you can write to."
+        )
 
     def copies(self, name: str) -> tuple[str, ...]:
         return copies(name)

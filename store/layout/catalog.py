@@ -76,6 +76,13 @@ def moved_row(old_id: str, slot: int, new_slot: int) -> tuple[Any, ...]:
     return (slot, MOVED, *_lookups(old_id), bytes(KEY.itemsize), 0, new_slot, 0, 0)
 
 
+def nameless(rows: NDArray[Any]) -> NDArray[Any]:
+    """Without the hashes of their ids."""
+    rows = rows.copy()
+    rows["id_hash"], rows["stem_hash"], rows["number"] = _lookups("")
+    return rows
+
+
 def id_hashes(ids: Iterable[str]) -> NDArray[np.uint64]:
     return np.fromiter(map(_hash, ids), np.uint64)
 
@@ -133,9 +140,13 @@ class Catalog:
 
     def old_ids(self) -> Iterator[tuple[str, int]]:
         """Each id that an image had before it moved, with the image's position, in the order of their first use."""
+        return ((old_id, self.slots.positions[slot]) for old_id, slot in self.old_slots())
+
+    def old_slots(self) -> Iterator[tuple[str, int]]:
+        """The same, with each id's own slot."""
         for slot in np.sort(self.history["slot"][self.history["source"] == MOVED]).tolist():
             if old_id := self.id_in(slot):
-                yield old_id, self.slots.positions[slot]
+                yield old_id, slot
 
     def first_id(self, position: int) -> str:
         return self.id_in(self._first_slots[position])
@@ -152,15 +163,18 @@ class Catalog:
             is_theirs &= fits[self.rows["slot"]]
         return np.flatnonzero(is_theirs)
 
-    def spans_meaning(self, positions: Collection[int], *, only_old: bool = False) -> NDArray[np.int_]:
+    def spans_meaning(
+        self, positions: Collection[int], *, only_old: bool = False, also: Iterable[int] = ()
+    ) -> NDArray[np.int_]:
         """The starts and ends, in the log of ids, of all that must be erased so that no id finds these images. An id
-        must not then fall back on an image that had it earlier: a second run of `remove` would take that one."""
+        must not then fall back on an image that had it earlier: a second run of `remove` would take that one.
+        `also` has further slots to erase."""
         wanted = set(positions)
         slots = set(np.flatnonzero(np.isin(self.slots.position_array, list(wanted))).tolist())
         for image_id in filter(None, list(map(self.id_in, slots))):
             if self.resolve(image_id) in wanted:
                 slots.update(self.slots_with(image_id))
-        spans = (self.span_of(slot) for slot in slots if not (only_old and self.slots.is_current(slot)))
+        spans = (self.span_of(slot) for slot in slots.union(also) if not (only_old and self.slots.is_current(slot)))
         return np.array([span for span in spans if span[0] < span[1]], int).reshape(-1, 2).T
 
     def sources(self) -> tuple[Source, ...]:

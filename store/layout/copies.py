@@ -1,5 +1,6 @@
 """The manifest and the index are kept twice, since they cannot be computed again. This reads an intact copy."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -12,6 +13,7 @@ from featshard.store.layout.manifest import MANIFEST, Log, Manifest, Part, decod
 
 T = TypeVar("T")
 Problems = dict[str, str]  # by the name of a copy
+_HOST_AND_PORT = re.compile(r".+:\d{1,5}")
 
 
 def read_manifest(storage: Storage) -> Manifest:
@@ -27,6 +29,8 @@ def intact_manifests(storage: Storage, problems: Problems) -> Iterator[Manifest]
         if set(problems.values()) != {MISSING}:
             raise
         cause = "it does not exist" if (folder := storage.path("")) and not folder.exists() else f"it has no {MANIFEST}"
+        if folder and not folder.exists() and _HOST_AND_PORT.fullmatch(folder.name):
+            cause += f". For a service, write http://{folder.name}"
         raise NoStoreError(f"{storage.location} is not a feature store: {cause}.") from None
 
 

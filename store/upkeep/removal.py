@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from featshard.store.layout.attachments import without_images
-from featshard.store.layout.catalog import IMAGE
+from featshard.store.layout.catalog import IMAGE, nameless
 from featshard.store.layout.copies import read_log
 from featshard.store.layout.locations import LOCATION, among, record_keys
 from featshard.store.layout.logs import LogWriter
@@ -23,15 +23,23 @@ from featshard.store.writer import StoreWriter
 
 
 class Removal:
-    """Of the images at `positions`, and of the failures with the ids `failed`. Nothing changes before `carry_out`."""
+    """Of the images at `positions`, of the failures with the ids `failed`, and of the old ids in `old_slots`, whose
+    images may stay. Nothing changes before `carry_out`."""
 
-    def __init__(self, snapshot: Snapshot, positions: Collection[int], failed: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        positions: Collection[int],
+        failed: Collection[str] = (),
+        old_slots: Collection[int] = (),
+    ) -> None:
         self._snapshot, self._catalog, self._failed = snapshot, snapshot.catalog, failed
         self.ids = [self._catalog.id(position) for position in sorted(positions)]
         self._stays = np.ones(len(self._catalog), bool)
         self._stays[list(positions)] = False
         is_theirs = np.isin(self._catalog.slots.position_array, list(positions))
         self._slots: list[int] = np.flatnonzero(is_theirs).tolist()
+        self._old_slots = sorted(slot for slot in old_slots if not is_theirs[slot])
         history = self._catalog.history
         self._is_their_row = is_theirs[history["slot"]]
         self._held = history[np.flatnonzero(self._is_their_row & (history["source"] != MOVED))]
@@ -41,6 +49,11 @@ class Removal:
         """The ids of other images with a content that one of these has had. Its features stay for them."""
         return [self._catalog.id(position) for position in self._copies.tolist()]
 
+    def old_ids(self) -> dict[str, str]:
+        """Those that are erased although their images stay, each with its image's id."""
+        catalog = self._catalog
+        return {catalog.id_in(slot): catalog.id(catalog.slots.positions[slot]) for slot in self._old_slots}
+
     def files(self) -> Iterator[tuple[str, Source, bytes]]:
         """Each id, source and content that they have had."""
         for slot, source, content in self._held[["slot", "source", "content"]].tolist():
@@ -48,19 +61,33 @@ class Removal:
 
     def carry_out(self, writer: StoreWriter, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
         manifest, logs = self._snapshot.manifest, writer.logs
-        starts, ends = self._catalog.spans_meaning(np.flatnonzero(~self._stays).tolist())
-        sources = self._catalog.history["source"][~self._rows_to_drop]
+        starts, ends = self._catalog.spans_meaning(np.flatnonzero(~self._stays).tolist(), also=self._old_slots)
+        history = self._catalog.history
+        is_old = np.isin(history["slot"], self._old_slots)
+        unnamed = self._unnamed(history[is_old & ~self._rows_to_drop])
+        dropped = is_old | self._rows_to_drop
+        sources = np.concatenate([history["source"][~dropped], unnamed["source"]])
         used = set(np.flatnonzero(np.bincount(sources[sources != MOVED])).tolist())
         without = replace(
             manifest,
             sources=tuple(source if at in used else NO_SOURCE for at, source in enumerate(manifest.sources)),
             ids=logs.cut(manifest.ids, "ids", starts, ends),
-            images=_without_rows(logs, manifest.images, "images", self._rows_to_drop, IMAGE),
+            images=logs.append(
+                _without_rows(logs, manifest.images, "images", dropped, IMAGE), "images", unnamed.tobytes()
+            ),
             failures=logs.append((), "failures", failure_lines(self._other_failures())),
             series={id_: self._without_records(logs, id_, series) for id_, series in manifest.series.items()},
         )
         writer.begin_erasing(without)
         writer.finish_erasing(on_progress)
+
+    def _unnamed(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """The rows of an erased old id stay, since moves lead through them and they have the image's earlier digests.
+        They lose all that tells of the name, and of the folder."""
+        rows = nameless(rows)
+        now = self._catalog.rows["source"][self._catalog.slots.position_array[rows["slot"]]]
+        rows["source"] = np.where(rows["source"] == MOVED, rows["source"], now)
+        return rows
 
     @cached_property
     def _contents(self) -> NDArray[Any]:

@@ -51,6 +51,8 @@ def test_weights_that_cannot_be_had(photos, tmp_path, preset, features, option):
         (["extract", ".", "-o", "s", "--features", "grids"], 2, "grids"),
         (["extract", ".", "-o", "s", "--detector-size", "600"], 2, "600/1000"),
         (["info", "."], 1, "not a feature store"),
+        (["info", "127.0.0.1:1"], 1, "write http://127.0.0.1:1"),
+        (["remove", "http://127.0.0.1:1", "a.jpg"], 1, "run this on its server"),
         (["vacuum", "nowhere"], 1, "does not exist"),
     ],
 )

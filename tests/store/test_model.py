@@ -111,6 +111,7 @@ class FolderAndDictionary(RuleBasedStateMachine):
         super().__init__()
         self.home, self.top, self.seeds = Path(tempfile.mkdtemp()), "photos", count()
         self.root, self.stored, self.old_ids, self.erased = self.home / "store", {}, {}, set()
+        self.never_seen = set()  # their folder was not there when the store was copied
         self.history = {}  # of each stored image, every content that it has had
         write_files(self.home, {f"photos/{name}.jpg": next(self.seeds) for name in ("a", "b", "c", "stays")})
         self.extract([], prune=False)
@@ -148,6 +149,9 @@ class FolderAndDictionary(RuleBasedStateMachine):
         self.old_ids = {old: moves.get(x, x) for old, x in self.old_ids.items() if x not in overwritten} | moves
         self.stored = {name: seed for name, seed in self.stored.items() if name not in moves} | files
         deleted = {name for name in self.stored if name.startswith(self.top) and name not in files}
+        self.never_seen -= {*files, *moves}
+        assert set(report.never_seen) == deleted & self.never_seen
+        deleted -= self.never_seen
         assert (set(report.deleted), report.moved) == (deleted, len(moves))
         if prune:
             self.forget(deleted)
@@ -164,6 +168,7 @@ class FolderAndDictionary(RuleBasedStateMachine):
         for name in names:
             del self.stored[name]
             self.erased |= self.history.pop(name)
+            self.never_seen.discard(name)
         self.old_ids = {old: name for old, name in self.old_ids.items() if names.isdisjoint((old, name))}
 
     @precondition(lambda self: self.stored)
@@ -174,6 +179,11 @@ class FolderAndDictionary(RuleBasedStateMachine):
         shutil.rmtree(self.root)
         (self.home / "copy").rename(self.root)
         self.forget(left_out)
+        is_known = any(self.is_unchanged(name) for name in self.stored)
+        self.never_seen |= {name for name in self.stored if not (is_known and name.startswith(self.top))}
+
+    def is_unchanged(self, name):
+        return name not in self.never_seen and (self.home / name).exists()
 
     @rule()
     def vacuum(self):

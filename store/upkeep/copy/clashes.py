@@ -18,15 +18,21 @@ _UNLINKED = (
 )
 
 
-def ways_out(source: Snapshot, version_id: str) -> str:
-    """For a clash of this version. --set alone renames the whole of the first set, and no other."""
+class Clash(ConflictError):
+    """One that goes away if `source`, or `only` this group or set of it, is copied on its own with `option`."""
+
+    def __init__(self, message: str, source: Snapshot, option: str, only: str | None = None) -> None:
+        super().__init__(message)
+        self.source, self.option, self.only = source, option, only
+
+
+def clash_of_version(problem: str, source: Snapshot, version_id: str) -> Clash:
+    """--set alone renames the whole of the first set, and no other."""
     version = source.manifest.series[version_id].version
     alone = version.feature_set or (version.group if version.kind not in GROUPS else None)
     options = f"--features {alone} --set NAME" if alone else "--set NAME"
-    return (
-        f"Leave the group out with --features. To keep it beside the other, copy {source.location} on its own with "
-        f"{options}."
-    )
+    ways_out = f"Leave the group out with --features. To keep both, copy {source.location} on its own with {options}."
+    return Clash(f"{problem}\n{ways_out}", source, "--set", alone)
 
 
 def current_versions(shares: Sequence[Share]) -> dict[str, Version]:
@@ -67,10 +73,8 @@ def check_layouts(shares: Sequence[Share]) -> None:
                 difference = "have other names for their labels"
             else:
                 continue
-            raise ConflictError(
-                f"The {first.group} of {owner.snapshot.location} and of {share.snapshot.location} {difference}. "
-                + ways_out(share.snapshot, version_id)
-            )
+            problem = f"The {first.group} of {owner.snapshot.location} and of {share.snapshot.location} {difference}."
+            raise clash_of_version(problem, share.snapshot, version_id)
 
 
 def _other_recipe(
@@ -93,7 +97,7 @@ def _other_recipe(
         )
     differences = describe_differences(first.recipe, second.recipe, "in the first", "in the second")
     version_id = next(id_ for id_, version in share.versions.items() if version is second)
-    return ConflictError(f"{clash}{differences}\n{ways_out(share.snapshot, version_id)}")
+    return clash_of_version(clash + differences, share.snapshot, version_id)
 
 
 def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
@@ -112,12 +116,14 @@ def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
             shown = [*clashing[:3].tolist(), int(rivals[differs][0])]
             entries = [shares[owners[at]].entry(at - int(starts[owners[at]])) for at in shown]
             ids, is_imported = [each.id for each in entries[:-1]], any(each.source.imported for each in entries)
-            here, there = (shares[int(owners[each[differs][0]])].snapshot.location for each in (rivals, last))
-            raise ConflictError(
-                f"{here} and {there} have different {what} under {counted(len(clashing), 'id')}, such as "
-                f"{examples(ids)}.\nKeep both by copying the second store on its own with --name NEW, which "
+            here, there = (shares[int(owners[each[differs][0]])].snapshot for each in (rivals, last))
+            raise Clash(
+                f"{here.location} and {there.location} have different {what} under {counted(len(clashing), 'id')}, "
+                f"such as {examples(ids)}.\nKeep both by copying the second store on its own with --name NEW, which "
                 "puts NEW/ before its ids, or take the second store's with --replace."
-                + (_UNLINKED if is_imported and field == "content" else "")
+                + (_UNLINKED if is_imported and field == "content" else ""),
+                there,
+                "--name",
             )
         beaten[rivals[differs]] = True
     return [share.only(~lost) for share, lost in zip(shares, np.split(beaten, starts[1:-1]), strict=True)]

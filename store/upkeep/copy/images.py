@@ -1,6 +1,5 @@
 """Enters the copied images in the target's index. Their records are there by then."""
 
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from featshard.store.layout.catalog import Catalog, ImageEntry
 from featshard.store.layout.manifest import Source
 from featshard.store.threads import batched
+from featshard.store.upkeep.copy.own_files import has_file
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.writer import StoreWriter
 
@@ -65,9 +65,5 @@ def _unsettled(share: Share, catalog: Catalog, sources: tuple[Source, ...]) -> I
 
 def _joined(stored: ImageEntry, entry: ImageEntry) -> ImageEntry:
     """The target keeps its own path for a photograph, unless only the source's leads to a file."""
-    better = entry if stored.source != entry.source and not _is_there(stored) and _is_there(entry) else stored
+    better = entry if stored.source != entry.source and not has_file(stored) and has_file(entry) else stored
     return better._replace(boxes_digest=entry.boxes_digest or stored.boxes_digest)
-
-
-def _is_there(entry: ImageEntry) -> bool:
-    return (path := entry.source.path_of(entry.id)) is not None and os.path.exists(path)

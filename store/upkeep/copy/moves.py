@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from featshard.store.layout.catalog import ImageEntry, id_hashes
+from featshard.store.stamps import NEVER_SEEN
 from featshard.store.upkeep.copy.shares import Share
 
 Claim = tuple[Share, int]  # an image that had the id once
@@ -30,7 +31,7 @@ def _moved(share: Share, is_claimed: np.ndarray, claims: dict[str, list[Claim]])
         if later:
             other, at = max(later, key=lambda claim: len(claim[0].old_ids[claim[1]]))
             new = other.entry(at)
-            stamp = new.stamp if new.content == entry.content else 0
+            stamp = new.stamp if new.content == entry.content or new.stamp == NEVER_SEEN else 0
             source = entry.source if entry.source.imported else new.source  # only `link` gives it a photograph
             moved[index] = entry._replace(id=new.id, source=source, stamp=stamp)
             ids.add(entry.id)

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featshard.store.backends.storage import tried_again
-from featshard.store.errors import ConflictError
 from featshard.store.files import sync
 from featshard.store.layout import records
 from featshard.store.layout.manifest import Shard, shard_file
@@ -19,7 +18,7 @@ from featshard.store.layout.versions import Version
 from featshard.store.rewriting import rewritten_shard
 from featshard.store.snapshot import Snapshot
 from featshard.store.threads import map_ahead
-from featshard.store.upkeep.copy.clashes import ways_out
+from featshard.store.upkeep.copy.clashes import clash_of_version
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.wording import counted
 
@@ -79,10 +78,12 @@ def _chosen(offers: Sequence[Load], may_replace: bool) -> list[Load]:
         differing = repeats[checksums(order[repeats]) != checksums(firsts[key_numbers[repeats]])]
         if len(differing) and not may_replace:
             here, there = (offers[owners[at]] for at in (firsts[key_numbers[differing[0]]], order[differing[0]]))
-            raise ConflictError(
+            raise clash_of_version(
                 f"{here.snapshot.location} and {there.snapshot.location} have different values in "
                 f"{here.version.group} for {counted(len(differing), 'image')}. Take the second store's with "
-                f"--replace, if they are right. {ways_out(there.snapshot, there.version_id)}"
+                "--replace, if they are right.",
+                there.snapshot,
+                there.version_id,
             )
         winners[key_numbers[differing]] = order[differing]
     return [each._replace(locations=joined[winners[owners[winners] == at]]) for at, each in enumerate(offers)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from featshard.store.layout.catalog import ImageEntry, id_hashes
 from featshard.store.layout.manifest import Manifest, Source
 from featshard.store.layout.versions import Version, group_name, recipe_settings
 from featshard.store.snapshot import Snapshot
+from featshard.store.stamps import NEVER_SEEN
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Share:
     prefix: str = ""  # of its ids in the copy
     is_whole: bool = True  # and not a subset of the images
     moved: dict[int, ImageEntry] = field(default_factory=dict)  # by index: those that another store has seen move
+    was_here: Callable[[ImageEntry], bool] | None = None  # whether a file is this machine's; None if all are
 
     @cached_property
     def current(self) -> dict[str, Version]:
@@ -83,10 +85,29 @@ class Share:
         position = catalog.position(image_id[len(self.prefix) :]) if image_id.startswith(self.prefix) else None
         return None if position is None else catalog.entry(position).content
 
+    def found_by(self, image_id: str) -> ImageEntry | None:
+        """The image that one of the copy's ids finds in the source, as a present or an old id, if it is copied."""
+        if not self._positions_called(image_id):
+            return None
+        index = int(self._indexes[self.snapshot.catalog.resolve(image_id.removeprefix(self.prefix))])
+        return None if index < 0 else self.entry(index)
+
+    def has_called(self, image: ImageEntry, image_id: str) -> bool:
+        """Whether the source has this image, perhaps edited or renamed, and has or had it under this id."""
+        entries = map(self.snapshot.catalog.entry, self._positions_called(image_id))
+        return any(each.content == image.content or self.prefix + each.id == image.id for each in entries)
+
+    def _positions_called(self, image_id: str) -> list[int]:
+        catalog = self.snapshot.catalog
+        slots = catalog.slots_with(image_id.removeprefix(self.prefix)) if image_id.startswith(self.prefix) else []
+        return [catalog.slots.positions[slot] for slot in slots]
+
     def entry(self, index: int) -> ImageEntry:
         if index in self.moved:
             return self.moved[index]
         entry = self.snapshot.catalog.entry(int(self.positions[index]))
+        if self.was_here and not (entry.source.imported or self.was_here(entry)):
+            entry = entry._replace(stamp=NEVER_SEEN)
         boxes_digest = int(self.rows["boxes_digest"][index])
         return entry._replace(id=self.prefix + entry.id, source=self.sources[entry.source], boxes_digest=boxes_digest)
 
@@ -98,7 +119,7 @@ class Share:
 
 def check_groups(manifests: Sequence[Manifest], features: Collection[str]) -> None:
     groups = dict.fromkeys(group for manifest in manifests for group in manifest.current)
-    if unknown := [name for name in features if not any(_is_named(group, [name]) for group in groups)]:
+    if unknown := [name for name in features if not any(is_named(group, [name]) for group in groups)]:
         raise NotFoundError(f"There is no group {unknown[0]!r} to copy. Choose from: {', '.join(groups) or 'none'}.")
 
 
@@ -108,7 +129,7 @@ def chosen_versions(
     """Every version of these groups or sets, and of the groups that their current versions are made from."""
     manifest = snapshot.manifest
     versions = {id_: manifest.series[id_].version for id_ in (*manifest.current.values(), *manifest.series)}
-    groups = {group for group in manifest.current if features is None or _is_named(group, features)}
+    groups = {group for group in manifest.current if features is None or is_named(group, features)}
     for group in list(groups):
         settings = recipe_settings(versions[manifest.current[group]].recipe)
         groups.update(versions[value].group for _, value in settings if isinstance(value, str) and value in versions)
@@ -143,5 +164,5 @@ def in_set(version: Version, feature_set: str | None) -> Version:
     return replace(version, group=group_name(feature_set, version.kind), recipe=recipe)
 
 
-def _is_named(group: str, features: Collection[str]) -> bool:
+def is_named(group: str, features: Collection[str]) -> bool:
     return group in features or group.partition(".")[0] in features

@@ -1,13 +1,16 @@
 import json
 import re
+import shlex
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from msgspec.structs import replace
 
+from featshard.cli.main import main
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines import Reporter, add_features, borrow_concepts, copy, remove
 from featshard.pipelines.extraction.kept_uploads import work_folder
@@ -367,3 +370,41 @@ def test_from_a_url_and_then_with_the_real_paths(tmp_path):
     assert copy("a", "b").bytes == 0
     copy("b", "a")
     assert [FeatureStore.open(root).image("1.png").path for root in "ab"] == [tmp_path / "photos/1.png"] * 2
+
+
+@pytest.mark.parametrize("theirs_moved_too", [False, True])
+def test_an_old_id_that_would_find_another_picture_is_a_clash(theirs_moved_too):
+    add("a", {"photos/1.jpg": 1}), move("a", {"photos/1.jpg": "photos/dog.jpg"}), add("b", {"photos/1.jpg": 9})
+    if theirs_moved_too:
+        move("b", {"photos/1.jpg": "photos/cat.jpg"})
+    for sources, target in ((["a", "b"], "c"), (["b", "a"], "c"), ("a", "b"), ("b", "a")):
+        with pytest.raises(ConflictError, match=r"(?s)'photos/1\.jpg' finds.*dog\.jpg.*--name.*--replace"):
+            copy(sources, target)
+    copy(["a", "b"], "c", replace=True)
+    assert_holds(FeatureStore.open("c"), {"photos/1.jpg": 1 if theirs_moved_too else 9})
+    copy("b", "a", name="theirs")
+    assert_holds(FeatureStore.open("a"), {"photos/1.jpg": 1, "theirs/photos/1.jpg": 9})
+
+
+def test_a_name_that_one_store_has_given_to_another_file_is_no_clash():
+    add("a", {"photos/1.jpg": 1}), move("a", {"photos/1.jpg": "photos/dog.jpg"}), copy("a", "backup")
+    copy(add("a", {"photos/1.jpg": 9}), "backup", images=["photos/1.jpg"])
+    holds("backup", {"photos/dog.jpg": 1, "photos/1.jpg": 9})
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("clash", ["id", "regions", "dino.regions"])
+def test_the_commands_that_a_clash_prints_work(clash, named):
+    for root, seed in (("a", 1), ("b c", 2)):
+        versions = [GRID] if clash == "id" else [GRID, replace(REGIONS, group=clash, recipe={"model": root})]
+        add(root, {f"photos/{0 if clash == 'id' else seed}.jpg": seed}, versions=versions)
+    with pytest.raises(ConflictError) as refusal:
+        copy(["a", "b c"], "team", **({"name" if clash == "id" else "feature_set": "col"} if named else {}))
+    for command in str(refusal.value).partition("run:\n")[2].splitlines():
+        assert CliRunner().invoke(main, shlex.split(command)[1:]).exit_code == 0
+    store, name = FeatureStore.open("team"), "col" if named else "other"
+    if clash == "id":
+        assert list(store) == ["photos/0.jpg", f"{name}/photos/0.jpg"]
+    else:
+        assert store.version(f"{name}.regions").recipe == {"model": "b c"}
+        assert sum(len(list(store.ids(group))) for group in store.groups()) == 4

@@ -17,7 +17,7 @@ from featshard.store.formats import TABLE_FORMATS, tables
 from featshard.store.layout.versions import VARIABLE, Field, Version
 from tests.support.photos import featshard
 from tests.support.scenes import ANIMALS, scene, write_captions, write_store
-from tests.support.stores import add, numbered
+from tests.support.stores import GRID, add, numbered
 
 MANUAL = Path(__file__).parents[3] / "docs/exchange.md"
 IDS = [f"scenes/scene{number}.jpg" for number in range(7)]
@@ -149,3 +149,14 @@ def test_a_dataset_converts_features_but_neither_boxes_nor_ids(store):
     assert FeatureDataset(store)[0]["regions"]["features"].dtype == torch.float16
     with pytest.raises(FeatshardError, match=r"torch\.float32"):
         FeatureDataset(store, dtype="float32")
+
+
+@pytest.mark.parametrize(("format", "output"), [("parquet", "g.npy"), ("npy", "g.Parquet"), ("hdf5", "g.npy")])
+def test_another_formats_suffix_is_refused(store, format, output):
+    with pytest.raises(FeatshardError, match=f"but --format is {format}"):
+        export_features(store, output, format=format)
+
+
+def test_a_store_without_regions_asks_for_a_group(tmp_path):
+    with pytest.raises(FeatshardError, match=r"groups: grid\. Choose one with --group"):
+        export_features(add(tmp_path / "s", numbered(0, 1), versions=[GRID]), tmp_path / "g", format="parquet")

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from featshard.captioner.data import load_dataset
 from featshard.cli.main import main
-from featshard.pipelines import remove
+from featshard.pipelines import copy, remove
 from featshard.pipelines.extraction import job
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.upkeep.vacuum import vacuum
@@ -219,3 +219,45 @@ def test_a_list_chooses_among_the_sources(tmp_path):
     listing.write_text("z.jpg")
     with pytest.raises(FeatshardError, match="names no file"):
         sync(tmp_path, from_list=listing)
+
+
+@pytest.mark.parametrize("steps", [["mine col"], ["col", "mine"], ["mine", "col"], ["col mine"]])
+def test_a_colleagues_files_at_the_same_path_are_neither_pruned_nor_overwritten(tmp_path, steps):
+    theirs = {"photos/theirs.jpg": 8, "photos/trip/d.jpg": 9, "photos/twin.jpg": 2}
+    for store, files in (("col", theirs), ("mine", FILES)):
+        shutil.rmtree(tmp_path / "photos", ignore_errors=True)
+        write_files(tmp_path, files)
+        extract_seeds(tmp_path / "photos", tmp_path / store)
+    for step in steps:
+        copy([tmp_path / each for each in step.split()], tmp_path / "team")
+    copy(tmp_path / "team", tmp_path / "store")
+    (tmp_path / "photos/a.jpg").unlink()
+    report = sync(tmp_path, prune=True)
+    assert (report.deleted, report.never_seen, report.lost_folders) == (["photos/a.jpg"], list(theirs), [])
+    write_files(tmp_path, {"photos/theirs.jpg": 7})
+    with pytest.raises(FeatshardError, match="came from a store that was copied"):
+        sync(tmp_path)
+    assert_holds(FeatureStore.open(tmp_path / "store"), theirs)
+    write_files(tmp_path, {"photos/theirs.jpg": 8})
+    sync(tmp_path)
+    (tmp_path / "photos/theirs.jpg").unlink()
+    assert sync(tmp_path, prune=True).deleted == ["photos/theirs.jpg"]
+
+
+def test_a_backup_prunes_as_its_source_would(home):
+    (home / "photos/a.jpg").unlink()
+    copy(home / "store", home / "backup")
+    (home / "photos/b.jpg").unlink()
+    assert extract_seeds(home / "photos", home / "backup", prune=True).deleted == ["photos/a.jpg", "photos/b.jpg"]
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_single_file_gets_the_id_that_its_stored_folder_would_give(tmp_path, name):
+    write_files(tmp_path, {"photos/2026/cat.jpg": 1})
+    sync(tmp_path, name=name)
+    move(tmp_path, "photos/2026/cat.jpg", "photos/2026/kitty.jpg")
+    sync(tmp_path, "photos/2026/kitty.jpg", name=name)
+    top = name or "photos"
+    assert_lists(tmp_path, {f"{top}/2026/kitty.jpg": 1}, {f"{top}/2026/cat.jpg": f"{top}/2026/kitty.jpg"})
+    with pytest.raises(FeatshardError, match="give it a folder"):
+        sync(tmp_path, "photos/2026/kitty.jpg", prune=True)

@@ -12,6 +12,7 @@ from featshard.pipelines import remove, repair
 from featshard.store import AmbiguousNameError, DamagedStoreError, FeatshardError, FeatureStore, NotFoundError
 from featshard.store.backends.folder import _FolderChanges
 from featshard.store.layout import logs
+from featshard.store.layout.catalog import id_hashes
 from featshard.store.snapshot import Failure
 from featshard.store.upkeep.mirror import mirror
 from featshard.store.upkeep.vacuum import vacuum
@@ -228,6 +229,7 @@ def test_the_command_says_what_will_go_and_asks(root, tmp_path):
     for answer in ("n\n", ""):
         result = run(root, "secret", input=answer)
         assert (result.exit_code, SECRET in result.stderr, "Nothing was removed" in result.stderr) == (1, True, True)
+        assert ("Error" in result.stderr) == (not answer)
         assert SECRET in FeatureStore.open(root)
     assert run(root).exit_code == 2
     assert run(root, "secret", input="y\n").exit_code == 0
@@ -239,3 +241,50 @@ def test_the_command_says_what_will_go_and_asks(root, tmp_path):
     assert [each["id"] for each in report["failures"]] == ["image"]
     with pytest.raises(FeatshardError, match="not a feature store"):
         remove(tmp_path / "nowhere", "1.jpg")
+
+
+@pytest.fixture
+def sync(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda source, files, **options: (write_files(tmp_path, files), extract_seeds(source, "s", **options))
+
+
+@pytest.mark.parametrize(("name", "at"), [("photos/private/", "."), ("photos", "."), ("photos/private", "s")])
+def test_a_folder_takes_the_files_in_it_whatever_their_ids(sync, tmp_path, monkeypatch, name, at):
+    sync("photos", {"photos/private/a.jpg": 1}), sync("other", {"other/b.jpg": 2})
+    sync("photos/private", {"photos/private/secret.jpg": 50})
+    monkeypatch.chdir(at)
+    assert remove(tmp_path / "s", name).removed == ["photos/private/a.jpg", SECRET]
+    assert traces(tmp_path / "s", *MARKS) == []
+
+
+@pytest.mark.parametrize("ids_from", ["photos", "disk/photos"])
+def test_a_name_that_fits_two_folders_is_refused(sync, tmp_path, monkeypatch, ids_from):
+    sync(ids_from, {f"{ids_from}/a.jpg": 1}), sync("photos", {"photos/b.jpg": 2}, name="june")
+    with pytest.raises(AmbiguousNameError, match=r"two folders.*photos/a\.jpg.*june/b\.jpg"):
+        remove("s", "photos/")
+    monkeypatch.chdir("s")
+    assert remove(tmp_path / "s", "photos/").removed == ["photos/a.jpg"]
+
+
+@pytest.mark.parametrize("name", ["private/", "private", "./private", "HOME/private"])
+def test_a_folder_takes_its_old_ids_and_leaves_the_images_that_have_moved(sync, tmp_path, name):
+    sync("first", {"first/a.jpg": 49})
+    move(tmp_path, "first/a.jpg", SECRET), sync("private", {}), sync("private", {SECRET: 2})
+    move(tmp_path, SECRET, "photos/x.jpg"), sync("photos", {})
+    name = name.replace("HOME", str(tmp_path))
+    assert run("s", name, "--yes", "--keep-old-ids").exit_code == 1
+    assert f"moved and stay: 1\n  {SECRET} is now photos/x.jpg" in run("s", name, "--yes").stderr
+    assert traces(tmp_path / "s", b"secret", b"private", *map(bytes, id_hashes([SECRET, "secret"])[:, None])) == []
+    assert FeatureStore.open("s").old_ids() == {"first/a.jpg": "photos/x.jpg"}
+    assert_holds(FeatureStore.open("s"), {"first/a.jpg": 2, "photos/x.jpg": 2})
+    remove("s", "x.jpg")
+    assert traces(tmp_path / "s", *marks_of(2), *marks_of(49)) == []
+
+
+@pytest.mark.parametrize("name", ["p/a/secret.jpg", "./p/a/secret.jpg", "secret"])
+def test_it_says_when_an_old_id_found_the_image(sync, tmp_path, name):
+    sync("p", {"p/a/secret.jpg": 1, "p/a/b.jpg": 2, "p/b/x.jpg": 1})
+    (tmp_path / "p/a/secret.jpg").unlink(), sync("p", {})
+    assert "found by an old id: 1\n  p/a/secret.jpg is now p/b/x.jpg" in run("s", name, "--yes").stderr
+    assert list(FeatureStore.open("s")) == ["p/a/b.jpg"]
