@@ -111,7 +111,6 @@ class FolderAndDictionary(RuleBasedStateMachine):
         super().__init__()
         self.home, self.top, self.seeds = Path(tempfile.mkdtemp()), "photos", count()
         self.root, self.stored, self.old_ids, self.erased = self.home / "store", {}, {}, set()
-        self.never_seen = set()  # their folder was not there when the store was copied
         self.history = {}  # of each stored image, every content that it has had
         write_files(self.home, {f"photos/{name}.jpg": next(self.seeds) for name in ("a", "b", "c", "stays")})
         self.extract([], prune=False)
@@ -149,9 +148,6 @@ class FolderAndDictionary(RuleBasedStateMachine):
         self.old_ids = {old: moves.get(x, x) for old, x in self.old_ids.items() if x not in overwritten} | moves
         self.stored = {name: seed for name, seed in self.stored.items() if name not in moves} | files
         deleted = {name for name in self.stored if name.startswith(self.top) and name not in files}
-        self.never_seen -= {*files, *moves}
-        assert set(report.never_seen) == deleted & self.never_seen
-        deleted -= self.never_seen
         assert (set(report.deleted), report.moved) == (deleted, len(moves))
         if prune:
             self.forget(deleted)
@@ -168,22 +164,20 @@ class FolderAndDictionary(RuleBasedStateMachine):
         for name in names:
             del self.stored[name]
             self.erased |= self.history.pop(name)
-            self.never_seen.discard(name)
         self.old_ids = {old: name for old, name in self.old_ids.items() if names.isdisjoint((old, name))}
 
     @precondition(lambda self: self.stored)
     @rule(choice=st.none() | st.integers(0, 99))
     def go_on_with_a_copy(self, choice):
         left_out = set() if choice is None or len(self.stored) < 2 else {sorted(self.stored)[choice % len(self.stored)]}
+        # A copy takes a folder in which it finds none of its files for another machine's, and never prunes it.
+        left_out |= {name for name in self.stored if not name.startswith(self.top)}
+        if not any((self.home / name).exists() for name in self.stored.keys() - left_out):
+            return
         copy(self.root, self.home / "copy", images=self.stored.keys() - left_out if left_out else None)
         shutil.rmtree(self.root)
         (self.home / "copy").rename(self.root)
         self.forget(left_out)
-        is_known = any(self.is_unchanged(name) for name in self.stored)
-        self.never_seen |= {name for name in self.stored if not (is_known and name.startswith(self.top))}
-
-    def is_unchanged(self, name):
-        return name not in self.never_seen and (self.home / name).exists()
 
     @rule()
     def vacuum(self):

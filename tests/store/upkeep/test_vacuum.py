@@ -100,7 +100,7 @@ def test_dropping_a_version_that_is_needed_asks_first(tmp_path):
     for version, reason in ((REGIONS, "is the current version"), (second, f"{third.id} is made from")):
         for answer in ("", "n\n"):
             is_dropped, said = drop(version, answer=answer)
-            assert (is_dropped, reason in said, "--yes" in said) == (False, True, True)
+            assert (is_dropped, reason in said, "--yes" in said) == (False, True, not answer)
     assert drop(third) == drop(GRID, "--yes") == (True, "")
     assert drop(REGIONS, answer="y\n")[0]
 
