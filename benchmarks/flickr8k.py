@@ -16,20 +16,21 @@ from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines import caption, extract, train, train_concepts
 from featshard.store.snapshot import Snapshot
 
-IN_BOTH_STAGES = ("updown", "cfg", "sda")
+IN_BOTH_STAGES = ("transformer", "updown", "cfg", "sda")
 
 
 @click.command(help=__doc__)
 @click.argument("data", type=Path)
 @click.argument("work", type=Path)
 @click.option("--models", default=",".join(MODELS), show_default=True)
+@click.option("--preset", default="siglip", show_default=True)
 @click.option("--test/--no-test", default=True, help="Leave the test split alone while tuning.")
-def main(data: Path, work: Path, models: str, test: bool) -> None:
+def main(data: Path, work: Path, models: str, preset: str, test: bool) -> None:
     store, captions = work / "flickr8k.store", data / "Flickr8k.token.txt"
     references = read_caption_file(captions)
     with terminal_reporter() as reporter:
         if not store.exists() or not ConceptRecipe.of_store(Snapshot(store)):
-            extract(data / "images", store, preset="compact", reporter=reporter)
+            extract(data / "images", store, preset=preset, reporter=reporter)
             train_concepts(store, captions, splits=data, reporter=reporter)
     for name in models.split(","):
         run, scst_epochs = work / "runs" / name, None if name in IN_BOTH_STAGES else 0
