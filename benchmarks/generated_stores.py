@@ -6,13 +6,13 @@ import numpy as np
 
 from featshard.extract.recipe import make_recipe
 from featshard.extract.settings import ModelSettings
-from featshard.pipelines.extraction.scanning import file_stamp
 from featshard.store.layout import records
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.shards import SealedShard, ShardWriter
 from featshard.store.layout.versions import VARIABLE, Field, Version, scored_ids
+from featshard.store.stamps import file_stamp
 from featshard.store.writer import StoreWriter, open_writer
 
 BACKBONE = "resnet18.a1_in1k"
