@@ -43,6 +43,12 @@ class Arithmetic:
     def drop(self, x: Tensor) -> Tensor:
         return x * self._dropout_mask(x) if self._dropout else x
 
+    def drop_words(self, tokens: Tensor, share: float, blank: int) -> Tensor:
+        """Like `drop`, it does nothing without dropout."""
+        if not self._dropout:
+            return tokens
+        return tokens.where(torch.rand(tokens.shape, generator=self._generator, device=tokens.device) >= share, blank)
+
     def residual(self, x: Tensor, layer: nn.Linear, inputs: Tensor) -> Tensor:
         """x + drop(layer(inputs))."""
         if not self._dropout:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from featshard.captioner.config import FamilyConfig, Inputs, Offered, Schedule, Size, Stage, small_batch
+from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.captioner.models.arithmetic import Arithmetic
 from featshard.captioner.models.image_table import ImageTable, attention_weights, bias_of
 from featshard.captioner.models.image_tokens import ImageTokens
@@ -28,6 +29,7 @@ class TransformerConfig(FamilyConfig, frozen=True, kw_only=True):
     feed_forward: int = 768
     grid_side: int = 7  # a larger grid is averaged down to this
     dropout: float = 0.2
+    word_dropout: float = 0.1
 
     @classmethod
     def usual_size(cls, train_images: int, *, on_fast_hardware: bool) -> Size:
@@ -50,8 +52,8 @@ class TransformerConfig(FamilyConfig, frozen=True, kw_only=True):
         stage = partial(Stage, decay="linear", patience=40)  # the score rises last, as the learning rate falls
         if size == "small":
             images = small_batch(train_images)
-            xe_epochs, xe_rate = min(max(1500 * images // train_images, 4), 40), 1.5e-3
-            scst_epochs, scst_rate = min(max(36_000 // train_images, 2), 6), 2e-4
+            xe_epochs, xe_rate = min(max(3000 * images // train_images, 4), 40), 2e-3
+            scst_epochs, scst_rate = min(max(48_000 // train_images, 2), 8), 2e-4
         else:
             images, xe_epochs, xe_rate, scst_epochs, scst_rate = 64, 12, 5e-4, 8, 2e-5
         xe = stage(epochs=xe_epochs, images=images, learning_rate=xe_rate, weight_decay=0.1, label_smoothing=0.1)
@@ -113,7 +115,8 @@ class Transformer(Captioner):
         places = torch.arange(table.tokens.shape[1], device=positions.device)
         behind = places[:, None] - places
         visible = (behind >= 0) & (behind <= table.padded(positions)[table.tokens][:, :, None])
-        x = self._inputs(maths, memory, captions.tokens, captions.inputs, positions)
+        words = maths.drop_words(captions.inputs, self.config.word_dropout, Vocabulary.PAD)
+        x = self._inputs(maths, memory, captions.tokens, words.where(positions > 0, Vocabulary.START), positions)
         return self._through_layers(maths, memory, table, x, visible, lambda _, new: new)[0]
 
     def step(self, maths: Arithmetic, memory: Tensors, rows: Rows, words: Words, state: Cache | None) -> Step:

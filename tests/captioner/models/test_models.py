@@ -128,3 +128,10 @@ def test_dropout_keeps_the_mean_and_follows_its_generator():
     assert torch.equal(first, second)
     assert float((first == 0).float().mean()) == pytest.approx(0.4, abs=0.01)
     assert float(first.mean()) == pytest.approx(1, abs=0.02)
+
+
+def test_words_are_hidden_only_in_training():
+    tokens, generator = torch.full((10_000,), 5), torch.Generator().manual_seed(0)
+    hidden = Arithmetic(torch.float32, 0.4, generator).drop_words(tokens, 0.1, PAD)
+    assert float((hidden == PAD).float().mean()) == pytest.approx(0.1, abs=0.01)
+    assert torch.equal(Arithmetic(torch.float32).drop_words(tokens, 0.1, PAD), tokens)
