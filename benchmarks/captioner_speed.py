@@ -28,7 +28,7 @@ from torch.nn import functional
 from benchmarks.captioning_peer import Peer, keep_equivalent, load_transformer, load_up_down
 from benchmarks.timing import machine, timed, timed_in_new_process
 from featshard.captioner import run_folder
-from featshard.captioner.config import Offered, Stage
+from featshard.captioner.config import FamilyConfig, Offered, Schedule, Stage
 from featshard.captioner.data import Dataset, Vocabulary, load_dataset
 from featshard.captioner.models.registry import family_of
 from featshard.captioner.runtime import captioner_runtime
@@ -128,12 +128,19 @@ def peer_rates(
     return Measured([xe, scst, beam, peak_gigabytes()], captions)
 
 
-def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
+def benchmarked_config(name: str) -> FamilyConfig:
     config = family_of(name).sized(name, "small" if name == "transformer" else "paper", Offered())
-    if name == "updown":
-        config = replace(config, project_regions=True, rectify_regions=True)
-    schedule = config.schedule("paper", len(dataset.images))
-    schedule = replace(schedule, scst=replace(schedule.scst, temperature=1.0), baseline="greedy", max_words=WORDS)
+    return replace(config, project_regions=True, rectify_regions=True) if name == "updown" else config
+
+
+def benchmarked_schedule(config: FamilyConfig) -> Schedule:
+    schedule = config.schedule("paper", 0)
+    return replace(schedule, scst=replace(schedule.scst, temperature=1.0), baseline="greedy", max_words=WORDS)
+
+
+def our_rates(name: str, folder: Path, store: FeatureStore, dataset: Dataset, warm_up: int, steps: int) -> Measured:
+    config = benchmarked_config(name)
+    schedule = benchmarked_schedule(config)
     runtime, images = captioner_runtime(Resources("cpu", "auto")), dataset.split("train")
     folder.mkdir()
     run = run_folder.Run(folder, run_setup.describe_run(store, dataset, config, schedule, 0))

@@ -1,6 +1,7 @@
-"""Seeded photographs, regions and captions of realistic sizes, for benchmarks that may download nothing."""
+"""Seeded photographs, features and captions of realistic sizes, for benchmarks that may download nothing."""
 
 import json
+from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from featshard.store.layout.versions import VARIABLE, Field, Version
 from featshard.store.writer import open_writer
 
 VOCABULARY = 2536  # Flickr8k's
-REGIONS = Version("regions", {"model": "generated"}, (Field("features", "float16", (VARIABLE, 2048)),))
+SHAPES = {"regions": (36, 2048), "grid": (14, 14, 768), "global": (768,)}
 
 
 def write_jpegs(folder: Path, count: int) -> list[Path]:
@@ -30,18 +31,22 @@ def write_jpegs(folder: Path, count: int) -> list[Path]:
     return paths
 
 
-def write_regions(root: Path, count: int) -> FeatureStore:
-    random, source, entries = np.random.default_rng(0), Source("generated", "/generated"), []
+def write_features(root: Path, count: int, groups: Sequence[str] = ("regions",)) -> FeatureStore:
+    random, source, shards = np.random.default_rng(0), Source("generated", "/generated"), []
+    keys = [content_digest(b"%d" % number) for number in range(count)]
     with open_writer(root, create=True) as writer:
-        writer.declare(REGIONS)
-        shard = ShardWriter(writer.scratch, REGIONS, device="cpu", precision="float32")
-        for number in range(count):
-            # An image's regions resemble each other, or all images would have the same mean.
-            features = (random.normal(size=2048) + random.normal(size=(36, 2048))).clip(min=0).astype(np.float16)
-            key = content_digest(b"%d" % number)
-            shard.add(records.encode(key, REGIONS.fields, {"features": features}))
-            entries.append(ImageEntry(f"generated/image{number}.jpg", source, key, 0, 640, 480))
-        writer.publish([shard.seal()], entries)
+        for group in groups:
+            shape = SHAPES[group]
+            field = Field("features", "float16", (VARIABLE, *shape[1:]) if group == "regions" else shape)
+            writer.declare(version := Version(group, {"model": "generated"}, (field,)))
+            shard = ShardWriter(writer.scratch, version, device="cpu", precision="float32")
+            for key in keys:
+                # An image's vectors resemble each other, or all images would have the same mean.
+                features = (random.normal(size=shape[-1]) + random.normal(size=shape)).clip(min=0).astype(np.float16)
+                shard.add(records.encode(key, version.fields, {"features": features}))
+            shards.append(shard.seal())
+        entries = [ImageEntry(f"generated/image{n}.jpg", source, key, 0, 640, 480) for n, key in enumerate(keys)]
+        writer.publish(shards, entries)
     return FeatureStore.open(root)
 
 

@@ -1,17 +1,18 @@
-"""Times ResNet-50 extraction, both training stages and beam 3 on a GPU beside plain PyTorch, and compares
-featshard's results there, in its default precision and in float32, with its float32 results on the processor.
+"""Times extraction, both training stages and beam 3 on a GPU beside plain PyTorch under autocast, and compares
+featshard's results there, in its default precision and in float32, with its float32 results on the CPU.
 
-It needs neither Ray nor a download. Extraction includes loading the model. Up-Down has sizes 1000/1000/512, and
-the end token is suppressed, so every sample and beam runs for 16 words. The plain side has its features in main
-memory and borrows featshard's CIDEr; featshard reads the store. The weights are untrained, so near ties between
-words are common, and rounding changes more captions than it would a trained model's.
+It needs neither Ray nor a download. Extraction includes loading the model. Up-Down has sizes 1000/1000/512 and the
+Transformer is the small one. The end token is suppressed, so every sample and beam runs for 16 words. The plain side
+has its features in main memory and borrows featshard's CIDEr; featshard reads the store. The weights are untrained, so
+near ties between words are common, and rounding changes more captions than it would a trained model's.
 """
 
 import copy
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -19,18 +20,26 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from benchmarks.captioner_speed import DECODING_BATCH, IMAGES, PER_IMAGE, WORDS, rate
+from benchmarks.captioner_speed import (
+    DECODING_BATCH,
+    IMAGES,
+    PER_IMAGE,
+    WORDS,
+    benchmarked_config,
+    benchmarked_schedule,
+    peer_features,
+    rate,
+)
 from benchmarks.extraction import BACKBONE
-from benchmarks.generated_inputs import write_captions, write_jpegs, write_regions
-from benchmarks.plain_pytorch import UpDown, extract_plainly
+from benchmarks.generated_inputs import write_captions, write_features, write_jpegs
+from benchmarks.plain_captioners import Transformer, UpDown
+from benchmarks.plain_extraction import plain_resnet, plain_siglip
 from benchmarks.timing import machine, timed
-from featshard.captioner.config import Offered
 from featshard.captioner.data import load_dataset
 from featshard.captioner.decoding.search import END, PAD, beam_search, sample
 from featshard.captioner.decoding.steppers import Decoder, ModelStepper
 from featshard.captioner.metrics import CiderReward
 from featshard.captioner.models.arithmetic import Arithmetic
-from featshard.captioner.models.registry import family_of
 from featshard.captioner.run_folder import Run
 from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.search_settings import SearchSettings
@@ -46,11 +55,12 @@ from featshard.pipelines.run_features import RunFeatures
 from featshard.pipelines.training import run_setup
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.upkeep.diff import diff
-from tests.support.seeded import save_seeded_timm
+from tests.support.seeded import save_seeded_detr, save_seeded_siglip, save_seeded_timm
 
 HEADER = ["", "featshard", "Plain", "Ratio", "Against the CPU", "Default", "float32"]
-PHOTOGRAPHS, STEPS, COMPARED = 1000, 50, 100  # at scale 1
+PHOTOGRAPHS, STEPS, COMPARED = 4000, 50, 64  # at scale 1
 CAPTIONED = 400
+PLAIN_CAPTIONERS = {"updown": UpDown, "transformer": Transformer}
 PRECISIONS = ("auto", "float32")
 SEARCH = SearchSettings(max_words=WORDS)
 
@@ -60,45 +70,64 @@ def gpu_rows(device: str, scale: float) -> list[list[str]]:
     Runtime.choose(device, "auto")
     photographs, steps, compared = (max(1, round(count * scale)) for count in (PHOTOGRAPHS, STEPS, COMPARED))
     with tempfile.TemporaryDirectory() as temporary:
-        extraction = extraction_row(Path(temporary), device, photographs, compared)
-        return [HEADER, extraction, *Captioners(Path(temporary), device).rows(steps, min(compared, CAPTIONED))]
+        rows = [HEADER, *extraction_rows(Path(temporary), device, photographs, compared)]
+        store = write_features(Path(temporary, "features"), CAPTIONED, ("regions", "grid", "global"))
+        for name in PLAIN_CAPTIONERS:
+            rows += Captioners(name, store, Path(temporary), device).rows(steps, min(compared, CAPTIONED))
+        return rows
 
 
-def row(work: str, ours: float, plain: float, measure: str, agreement: list[str]) -> list[str]:
-    return [work, f"{ours:,.1f}", f"{plain:,.1f}", f"{ours / plain:.1f}×", measure, *agreement]
+def row(work: str, ours: float, plain: float | None, measure: str, agreement: list[str]) -> list[str]:
+    beside = [f"{plain:,.1f}", f"{ours / plain:.1f}×"] if plain else ["", ""]
+    return [work, f"{ours:,.1f}", *beside, measure, *agreement]
 
 
-def extraction_row(folder: Path, device: str, count: int, compared: int) -> list[str]:
-    paths, weights = write_jpegs(folder / "photos", count), save_seeded_timm(BACKBONE, folder / "resnet.safetensors")
-    options = {"features": ["grid", "global"], "backbone": BACKBONE, "backbone_weights": weights, "workers": 0}
+def extraction_rows(folder: Path, device: str, count: int, compared: int) -> Iterator[list[str]]:
+    paths = write_jpegs(folder / "photos", count)
+    resnet, siglip = save_seeded_timm(BACKBONE, folder / "resnet.safetensors"), save_seeded_siglip(folder / "siglip")
+    detr, backbone = save_seeded_detr(folder / "detr"), {"features": ["grid", "global"]}
+    works = {
+        "ResNet-50": (backbone | {"preset": "compact", "backbone_weights": resnet}, partial(plain_resnet, BACKBONE)),
+        "SigLIP 2": (backbone | {"backbone_weights": siglip}, plain_siglip),
+        "The default preset": (
+            {"backbone_weights": siglip, "detector_weights": detr},
+            None,
+        ),
+    }
+    for title, (options, plain) in works.items():
+        with tempfile.TemporaryDirectory(dir=folder) as work:
+            ours = partial(extracted, Path(work), **options)
+            exact = ours("exact", paths[:compared], device="cpu", precision="float32")
+            reports = [diff(exact, ours(each, paths[:compared], device=device, precision=each)) for each in PRECISIONS]
+            worst = [min(each[group].measures["cosine"].worst for group in ("grid", "global")) for each in reports]
+            our_rate, plain_rate = count / timed(partial(ours, "timed", paths, device=device))[0], None
+            if plain:
+                plain = partial(plain, out=Path(work), weights=options["backbone_weights"], device=device)
+                plain(paths[:compared])  # a warm-up, as the comparisons were ours
+                plain_rate = count / timed(partial(plain, paths))[0]
+        yield row(f"{title}, images/s", our_rate, plain_rate, "worst cosine", [f"{each:.5f}" for each in worst])
 
-    def ours(name: str, some: list[Path], device: str, precision: str) -> FeatureStore:
-        if failures := extract(some, folder / name, device=device, precision=precision, **options).failures:
-            raise FeatshardError(f"{failures[0].id}: {failures[0].reason}")
-        return FeatureStore.open(folder / name)
 
-    exact = ours("exact", paths[:compared], "cpu", "float32")
-    reports = [diff(exact, ours(each, paths[:compared], device, each)) for each in PRECISIONS]  # and a warm-up
-    cosines = [f"{min(group.measures['cosine'].worst for group in report.values()):.5f}" for report in reports]
-    plain = partial(extract_plainly, out=folder, name=BACKBONE, weights=weights, device=device)
-    plain(paths[:compared])
-    seconds = timed(partial(ours, "timed", paths, device, "auto"))[0], timed(partial(plain, paths))[0]
-    return row("Extraction, images/s", count / seconds[0], count / seconds[1], "worst cosine", cosines)
+def extracted(folder: Path, name: str, paths: list[Path], **options: Any) -> FeatureStore:
+    if failures := extract(paths, folder / name, workers=0, **options).failures:
+        raise FeatshardError(f"{failures[0].id}: {failures[0].reason}")
+    return FeatureStore.open(folder / name)
 
 
 class Captioners:
-    def __init__(self, folder: Path, device: str) -> None:
-        self.store, self.device = write_regions(folder / "regions", CAPTIONED), device
+    def __init__(self, name: str, store: FeatureStore, folder: Path, device: str) -> None:
+        self.name, self.store, self.device = name, store, device
         dataset = load_dataset(write_captions(folder / "captions.json", self.store), None, self.store.ids())
-        config = replace(family_of("updown").sized("updown", "paper", Offered()), project_regions=True)
-        run = Run(folder, run_setup.describe_run(self.store, dataset, config, config.schedule("paper", CAPTIONED), 0))
+        config = benchmarked_config(name)
+        run = Run(folder, run_setup.describe_run(self.store, dataset, config, benchmarked_schedule(config), 0))
         self.images, self.vocabulary = dataset.split("train"), run.vocabulary()
         self.runtime, self.features = captioner_runtime(Resources(device, "auto")), RunFeatures(run, self.store)
         setting = Setting(read=None, runtime=self.runtime, team=Team(), on_step=None, say=None)
         self.trainer = Trainer(run, self.images, [], setting)
         self.stage = replace(run.description.schedule.xe, learning_rate=1e-6)
-        self.trainer.model.output.bias.data[END] = -30
-        self.trainer.model.output.weight.data *= 30  # or the biases alone would choose the words
+        self.trainer.model.output.bias.data[END] = -100
+        if name == "updown":
+            self.trainer.model.output.weight.data *= 30  # or the biases alone would choose the words
         self.targets = torch.full((CAPTIONED, PER_IMAGE, WORDS + 1), PAD)
         for of_image, image in zip(self.targets, self.images, strict=True):
             for tokens, words in zip(of_image, image.captions, strict=True):
@@ -109,12 +138,11 @@ class Captioners:
         others = [self.results(captioner_runtime(Resources(self.device, each)), compared) for each in PRECISIONS]
         ours, plain = self.our_rates(steps), self.plain_rates(steps)
         differences = [f"{abs(other[0] / loss - 1):.1e}" for other in others]
+        same_samples, same_beams = [same(samples, o[1]) for o in others], [same(beams, o[2]) for o in others]
         return [
-            row("Cross-entropy, captions/s", ours[0], plain[0], "relative loss difference", differences),
-            row(
-                "Self-critical, images/s", ours[1], plain[1], "same cold samples", [same(samples, o[1]) for o in others]
-            ),
-            row("Beam 3, images/s", ours[2], plain[2], "same captions", [same(beams, o[2]) for o in others]),
+            row(f"{self.name}: cross-entropy, captions/s", ours[0], plain[0], "relative loss difference", differences),
+            row(f"{self.name}: self-critical, images/s", ours[1], plain[1], "same cold samples", same_samples),
+            row(f"{self.name}: beam 3, images/s", ours[2], plain[2], "same captions", same_beams),
         ]
 
     @torch.no_grad()
@@ -158,22 +186,26 @@ class Captioners:
     def plain_rates(self, steps: int) -> list[float]:
         torch.manual_seed(0)
         device = self.runtime.device
-        model = UpDown(len(self.vocabulary)).to(device)
+        model = PLAIN_CAPTIONERS[self.name](len(self.vocabulary)).to(device)
         model.output.bias.data[END] = -30
-        regions = torch.tensor(self.store.batch([image.id for image in self.images], "regions")["features"]).float()
+        features = peer_features(self.name, self.store, [image.id for image in self.images]).to(self.runtime.dtype)
+        autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=self.runtime.dtype == torch.bfloat16)
         reward = CiderReward([image.captions for image in self.images], self.vocabulary)
-        optimizer = torch.optim.Adam(model.parameters(), self.stage.learning_rate)
+        optimizer = torch.optim.Adam(model.parameters(), self.stage.learning_rate, fused=True)
 
         def learn(self_critical: bool, batch: np.ndarray) -> None:
             optimizer.zero_grad()
-            if self_critical:
-                model.self_critical(regions[batch].to(device), batch, reward, PER_IMAGE, WORDS).backward()
-            else:
-                model.cross_entropy(regions[batch].to(device), self.targets[batch].to(device)).backward()
+            with autocast():
+                if self_critical:
+                    loss = model.self_critical(features[batch].to(device), batch, reward, PER_IMAGE, WORDS)
+                else:
+                    loss = model.cross_entropy(features[batch].to(device), self.targets[batch].to(device))
+            loss.backward()
             optimizer.step()
 
+        @autocast()
         def decode(batch: np.ndarray) -> None:
-            model.beam_search(regions[batch].to(device), SEARCH.beam, WORDS).tolist()
+            model.beam_search(features[batch].to(device), SEARCH.beam, WORDS).tolist()
 
         xe = PER_IMAGE * self.rate(partial(learn, False), IMAGES, steps)
         return [xe, self.rate(partial(learn, True), IMAGES, steps), self.rate(decode, DECODING_BATCH, steps)]

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from transformers import DetrConfig, DetrForObjectDetection
 
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
 from featshard.store.upkeep.diff import diff
 from featshard.store.upkeep.summary import summarise
 from tests.support.photos import write_images
-from tests.support.seeded import seeded_timm
+from tests.support.seeded import save_seeded_detr, save_seeded_siglip
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -43,14 +42,19 @@ def test_faster_rcnn(seeded_frcnn, photos, tmp_path, precision):
 
 @pytest.mark.parametrize("precision", ["auto", "float32"])
 def test_detr(photos, tmp_path, precision):
-    torch.manual_seed(0)
-    model = DetrForObjectDetection(DetrConfig(num_labels=5))
-    model.model.backbone.model.load_state_dict(seeded_timm("resnet50").state_dict(), strict=False)
-    model.save_pretrained(tmp_path / "detr")
-    options = {"preset": "compact", "detector_weights": tmp_path / "detr", "features": ["regions"]}
+    options = {"preset": "compact", "detector_weights": save_seeded_detr(tmp_path / "detr"), "features": ["regions"]}
     measures = against_the_cpu(photos, tmp_path, precision, **options)["regions"].measures
     assert measures["box_agreement"].mean >= 0.9
     assert measures["cosine"].mean >= 0.99
+
+
+@pytest.mark.parametrize(("precision", "least"), [("auto", 0.995), ("float32", 0.99999)])
+def test_the_default_preset(photos, tmp_path, precision, least):
+    siglip, detr = save_seeded_siglip(tmp_path / "siglip"), save_seeded_detr(tmp_path / "detr")
+    report = against_the_cpu(photos, tmp_path, precision, backbone_weights=siglip, detector_weights=detr)
+    assert min(report[group].measures["cosine"].worst for group in ("grid", "global")) >= least
+    assert report["regions"].measures["box_agreement"].mean >= 0.9
+    assert report["regions"].measures["cosine"].mean >= 0.99
 
 
 def test_a_job_survives_a_gpu_with_little_memory(seeded_resnet152, tmp_path):
