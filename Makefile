@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray and h5py have no builds for a newer Python yet.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 DETECTRON_ENV ?= .venv-detectron2
 BIN := $(VENV)/bin

@@ -10,18 +10,15 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed[T](work: Callable[[], T]) -> tuple[float, T]:
     started = time.perf_counter()
     result = work()
     return time.perf_counter() - started, result
 
 
-def timed_in_new_process(work: Callable[[], T]) -> tuple[float, T]:
+def timed_in_new_process[T](work: Callable[[], T]) -> tuple[float, T]:
     """So that neither side inherits the other's warm allocator or thread pools. Imports are not timed."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(timed, work).result()

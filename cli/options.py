@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
 
 from featshard.compute.resources import DEVICES, PRECISIONS
 
-Command = TypeVar("Command", bound=Callable[..., object])
 PATH = click.Path(path_type=Path, readable=False)  # the jobs say what is wrong with a path
 store_argument = click.argument("store", type=PATH)
 store_or_url_argument = click.argument("store")  # text: a path would lose one of a URL's slashes
@@ -36,23 +34,23 @@ _address = click.option(
 precision_option = click.option("--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True)
 
 
-def placement_options(command: Command) -> Command:
+def placement_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the parameters `workers`, `address`, `device` and `precision`."""
     return ray_options(device_option(precision_option(command)))
 
 
-def ray_options(command: Command) -> Command:
+def ray_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the parameters `workers` and `address`."""
     return _workers(_address(command))
 
 
-def moved_weights_options(command: Command) -> Command:
+def moved_weights_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the parameters `detector_weights` and `backbone_weights`."""
     detector = click.option("--detector-weights", type=PATH, metavar="DIR", help="If local weights have moved.")
     return detector(click.option("--backbone-weights", type=PATH, help="Likewise.")(command))
 
 
-def cache_options(command: Command) -> Command:
+def cache_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the parameters `cache` and `cache_gigabytes`."""
     folder = click.option("--cache", type=PATH, metavar="DIR", help="Keep what comes from a store's URL here.")
     size = click.option("--cache-gigabytes", type=float, metavar="N", help="The cache's limit.  [default: 20]")

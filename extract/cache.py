@@ -5,13 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from featshard.store.files import write_atomically
-
-T = TypeVar("T")
 
 
 def cache_folder(topic: str) -> Path:
@@ -20,7 +17,7 @@ def cache_folder(topic: str) -> Path:
     return Path(HF_ASSETS_CACHE, "featshard", topic)
 
 
-def recall(key: object, kind: type[T]) -> T | None:
+def recall[T](key: object, kind: type[T]) -> T | None:
     try:
         return msgspec.msgpack.decode(_path(key).read_bytes(), type=kind)
     except (OSError, msgspec.DecodeError):
@@ -33,7 +30,7 @@ def keep(key: object, value: object) -> None:
         write_atomically(path, msgspec.msgpack.encode(value))
 
 
-def remembered(key: object, kind: type[T], find: Callable[[], T], library: str | None = None) -> T:
+def remembered[T](key: object, kind: type[T], find: Callable[[], T], library: str | None = None) -> T:
     """`key` holds all that the answer depends on, besides the release of `library`."""
     key = key, library and version(library)
     if (value := recall(key, kind)) is None:

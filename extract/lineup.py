@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,9 +10,6 @@ from featshard.extract.registry import families
 from featshard.extract.settings import DEFAULT_PRESET, PRESETS, ModelSettings
 from featshard.extract.weights import WeightsError
 from featshard.store.errors import FeatshardError
-
-S = TypeVar("S", bound=Spec)
-M = TypeVar("M", bound=ModelSpec)
 
 
 class OtherModelError(Exception):
@@ -28,10 +24,10 @@ class Lineup:
         self._own = list(own.with_inputs()) if own else []
         self._stored = self._own + [each for spec in others for each in spec.with_inputs()]
 
-    def stored(self, family: type[S]) -> S | None:
+    def stored[S: Spec](self, family: type[S]) -> S | None:
         return next((each for each in self._stored if isinstance(each, family)), None)
 
-    def model(self, role: type[M], name: str | None, weights: Path | None, presets_name: str) -> M:
+    def model[M: ModelSpec](self, role: type[M], name: str | None, weights: Path | None, presets_name: str) -> M:
         """A detector or a backbone. `name` and `weights` are the options for that role."""
         stored, local = self.stored(role), str(weights.absolute()) if weights else None
         if stored and (name or (presets_name if self.settings.preset else stored.name)) == stored.name:
@@ -53,7 +49,7 @@ class Lineup:
         return wanted
 
 
-def claimed(role: type[M], name: str, weights: str | None) -> M:
+def claimed[M: ModelSpec](role: type[M], name: str, weights: str | None) -> M:
     for family in families():
         if issubclass(family, role) and (spec := family.claim(name, weights)):
             return spec

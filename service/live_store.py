@@ -2,13 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
 
 from featshard.store import FeatureStore
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.snapshot import Snapshot, on_latest
-
-T = TypeVar("T")
 
 
 class LiveStore:
@@ -28,6 +25,6 @@ class LiveStore:
     def now(self) -> FeatureStore:
         return FeatureStore(self.files())
 
-    def read(self, work: Callable[[FeatureStore], T]) -> T:
+    def read[T](self, work: Callable[[FeatureStore], T]) -> T:
         """Run `work`, and again if vacuum removed a file from under it."""
         return on_latest(self.files(), lambda files: work(FeatureStore(files)))

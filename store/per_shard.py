@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,14 @@ from featshard.store.layout.versions import Version
 from featshard.store.reader import FeatureStore
 from featshard.store.snapshot import Snapshot
 
-T = TypeVar("T")
 
-
-class Index(NamedTuple, Generic[T]):
+class Index[T](NamedTuple):
     pieces: list[tuple[int, T]]  # each shard's, with the place of its first record in the version's locations
     places: NDArray[np.intp]  # of each image's record, or -1
     records: int
 
 
-class PerShard(Generic[T]):
+class PerShard[T]:
     """`derive` gets a version and the locations of one shard's records."""
 
     def __init__(self, derive: Callable[[Snapshot, Version, NDArray[Any]], T]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from featshard.store.names import escaped
 from featshard.store.removal_watch import RemovalWatch
 from featshard.store.snapshot import Failure, Snapshot, folded, on_latest
 
-T = TypeVar("T")
 ImageName = str | int
 
 
@@ -188,7 +187,7 @@ class FeatureStore:
         concepts (1 for a grid or a global vector)."""
         return self._on_records(images, group, Snapshot.read_batch).arrays()
 
-    def _on_records(self, images: Iterable[ImageName], group: str, work: Callable[[Snapshot, str, Any], T]) -> T:
+    def _on_records[T](self, images: Iterable[ImageName], group: str, work: Callable[[Snapshot, str, Any], T]) -> T:
         if isinstance(images, str):
             raise TypeError("batch() and get_many() take a list of images; get() takes one.")
         catalog, removed = self._present()
@@ -217,7 +216,7 @@ class FeatureStore:
                 if not self.refresh() and self._opened is opened:
                     raise
 
-    def _following_files(self, group: str, work: Callable[[Snapshot, str], T]) -> T:
+    def _following_files[T](self, group: str, work: Callable[[Snapshot, str], T]) -> T:
         """Run `work`, and again on the present files if vacuum has removed one that it needs."""
         version_id, known = self._opened.manifest.version_id(group), self._files
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import TypeVar
 
 from featshard.store.errors import AmbiguousNameError, NotFoundError
 from featshard.store.layout.catalog import content_digest
@@ -15,8 +14,6 @@ from featshard.store.layout.manifest import Source
 from featshard.store.names import as_path, escaped, without_extension
 from featshard.store.snapshot import Snapshot
 from featshard.store.wording import examples, quoted
-
-T = TypeVar("T")
 
 
 class Selection:
@@ -194,7 +191,7 @@ class Selection:
         return _by_folder(self._catalog.old_slots())
 
 
-def _by_folder(items: Iterable[tuple[str, T]]) -> dict[str, list[list[T]]]:
+def _by_folder[T](items: Iterable[tuple[str, T]]) -> dict[str, list[list[T]]]:
     """For each folder, what goes with the ids in it and in each folder below it."""
     directly_in, folders = defaultdict(list), defaultdict(list)
     for image_id, item in items:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,7 +25,6 @@ from featshard.store.layout.locations import Locations
 from featshard.store.layout.manifest import Manifest, Part, Shard, shard_file
 from featshard.store.layout.versions import Version
 
-T = TypeVar("T")
 Numbers = NDArray[np.integer[Any]]
 PIECE_BYTES = 4 << 20
 
@@ -226,7 +225,7 @@ def snapshot_if_any(location: Location) -> Snapshot | None:
     return None
 
 
-def on_latest(snapshot: Snapshot, work: Callable[[Snapshot], T]) -> T:
+def on_latest[T](snapshot: Snapshot, work: Callable[[Snapshot], T]) -> T:
     """Run `work`, and again on the store's present state if a writer removed a file from under it."""
     while True:
         try:

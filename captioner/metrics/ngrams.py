@@ -7,7 +7,7 @@ tokens, last token), so ids are exact for any vocabulary and every step is a sor
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ MAX_ORDER = 4
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
-Token = TypeVar("Token")
 
 _LOW_BITS = 32
 
@@ -27,7 +26,7 @@ class Sentences:
     lengths: Ints
 
     @classmethod
-    def pack(cls, sentences: Sequence[Sequence[Token]], token_id: Callable[[Token], int]) -> Self:
+    def pack[Token](cls, sentences: Sequence[Sequence[Token]], token_id: Callable[[Token], int]) -> Self:
         tokens = np.fromiter(map(token_id, chain.from_iterable(sentences)), np.int64)
         return cls(tokens, np.fromiter(map(len, sentences), np.int64))
 

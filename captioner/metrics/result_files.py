@@ -5,15 +5,12 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
 
 from featshard.captioner.data.caption_file import CaptionFile, read_caption_file, read_with_choice
 from featshard.captioner.data.columns import Choice, MissingColumnError
 from featshard.store.errors import FeatshardError
 from featshard.store.names import NameFinder, by_spelling
 from featshard.store.wording import counted, examples
-
-T = TypeVar("T")
 
 
 def read_for_scoring(
@@ -22,7 +19,7 @@ def read_for_scoring(
     """The references and each system's results. A chosen column is for the files that have it, and one must."""
     lacking: Counter[str] = Counter()
 
-    def read(reader: Callable[..., T], chosen: dict[str, str | None]) -> T:
+    def read[T](reader: Callable[..., T], chosen: dict[str, str | None]) -> T:
         try:
             return reader(**chosen)
         except MissingColumnError as error:

@@ -1,12 +1,10 @@
 """The processes that train one model together. Each takes a share of every batch."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed, nn
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Team:
             parameter.grad = total.view_as(parameter)
         return [float(total) for total in totals]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Everyone's value. No one goes on until all have arrived."""
         if self.size == 1:
             return [value]

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import groupby, islice
+from itertools import batched, groupby, islice
 from numbers import Integral
 from operator import length_hint
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from featshard.captioner.caption_files import Caption
 from featshard.captioner.explanation import Explanation
@@ -25,9 +25,7 @@ from featshard.pipelines.run_features import FeatureSource
 from featshard.pipelines.viewing.photo_files import changed_photographs
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.errors import ConflictError
-from featshard.store.threads import batched
 
-T = TypeVar("T")
 _turn = threading.RLock()  # one for all captioners: each call uses every core, and sets torch's number of threads
 
 
@@ -157,7 +155,7 @@ class LoadedCaptioner:
 
     def _of_ids(self, store: FeatureStore, ids: list[str], search: SearchSettings) -> Iterator[Caption]:
         work, size = partial(self.ensemble.caption, store, settings=search), self.ensemble.batch_size(search)
-        for batches in batched(batched(iter(ids), lambda: size), lambda: MOST_STREAMS):
+        for batches in batched(batched(ids, size), MOST_STREAMS):
             with _turn:
                 captions = in_streams(self.ensemble.runtime, work, batches, len(batches))
             yield from captions
@@ -173,7 +171,7 @@ def _named(index: int, image: object, store: FeatureStore | None, allow_changed:
     return stored
 
 
-def _unless_failed(outcome: T | Failed) -> T:
+def _unless_failed[T](outcome: T | Failed) -> T:
     if isinstance(outcome, Failed):
         raise ImageError(f"{outcome.name}: {outcome.reason}.")
     return outcome

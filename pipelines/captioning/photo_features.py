@@ -1,6 +1,7 @@
 """Features of photographs, by the recipe that a run was trained on. They are only ever held in memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from featshard.store import ImageInfo, NotFoundError
 from featshard.store.layout.catalog import content_digest
 from featshard.store.layout.records import Arrays, is_finite
 from featshard.store.layout.versions import Version
-from featshard.store.threads import batched, map_ahead
+from featshard.store.threads import map_ahead
 
 GPU_BATCH = 16
 
@@ -62,7 +63,7 @@ class PhotoEncoder:
             map_ahead(self._prepare, photos, threads=cores, ahead=cores) if count > 1 else map(self._prepare, photos)
         )
         with self._runtime.settings(threads=cores):
-            return in_streams(self._runtime, self._extract, batched(ready, lambda: size), count)
+            return in_streams(self._runtime, self._extract, batched(ready, size), count)
 
     def _prepare(self, photo: Photograph) -> tuple[ImageInfo, Prepared] | Failed:
         def of(image: Image.Image, data: bytes) -> tuple[ImageInfo, Prepared]:

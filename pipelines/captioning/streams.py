@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import TypeVar
 
 import torch
 
 from featshard.compute.runtime import Runtime, memory_checked
 from featshard.store.threads import map_ahead
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def in_streams(runtime: Runtime, work: Callable[[T], list[R]], batches: Iterable[T], count: int) -> list[R]:
+def in_streams[T, R](runtime: Runtime, work: Callable[[T], list[R]], batches: Iterable[T], count: int) -> list[R]:
     """The joined results of about `count` batches. A single stream stays on this thread, whose kernels are cached."""
     cores = torch.get_num_threads()
     with memory_checked():

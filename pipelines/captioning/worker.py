@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched, islice
 
 import torch
 
@@ -22,7 +22,6 @@ from featshard.pipelines.captioning.streams import in_streams
 from featshard.pipelines.execution.tasks import Finished, Task
 from featshard.pipelines.extraction.scanning import printable
 from featshard.store import FeatshardError, FeatureStore
-from featshard.store.threads import batched
 
 LARGE_JOB = 100  # images
 
@@ -81,7 +80,7 @@ class CaptionWorker:
                 task.finish(index)
             return captions
 
-        batches = batched(task.indexes_in_time(), lambda: size)
+        batches = batched(task.indexes_in_time(), size)
         return in_streams(ensemble.runtime, caption_batch, batches, -(-len(task.items) // size))
 
     def _of_photographs(self, task: Task[Item]) -> Sequence[Caption | str]:

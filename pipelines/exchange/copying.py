@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -30,8 +29,6 @@ from featshard.store.upkeep.copy.shares import Share, check_groups, chosen_versi
 from featshard.store.upkeep.copy.subsets import named_positions
 from featshard.store.upkeep.vacuum import vacuum
 from featshard.store.writer import open_writer
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class _Sources:
         self._store, self._request, self._shares = os.fspath(store), request, list[Share]()
         self.failures: list[Failure] = []
 
-    def patiently(self, work: Callable[[], T]) -> T:
+    def patiently[T](self, work: Callable[[], T]) -> T:
         """Run `work`, and again on the sources' present state if a writer has taken a file from under it."""
         while True:
             try:

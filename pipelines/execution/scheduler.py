@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from featshard.pipelines.execution.tasks import Died, Item, Pool, Task
+from featshard.pipelines.execution.tasks import Died, Pool, Task
 from featshard.pipelines.reporting import Reporter
 from featshard.store.errors import FeatshardError
 
@@ -23,7 +23,7 @@ STALLED_SECONDS = 900.0
 POLL_SECONDS = 0.25
 
 
-class Ledger(Protocol[Item]):
+class Ledger[Item](Protocol):
     """The job's side: where items come from and where their outcomes go."""
 
     def items(self) -> Iterator[Item]: ...
@@ -51,7 +51,7 @@ class _Running:
     last_progress: float = field(default_factory=time.monotonic)
 
 
-class Scheduler(Generic[Item]):
+class Scheduler[Item]:
     """The items that a dead worker had in hand are tried again one at a time. One that kills workers
     when it is alone with them is given up."""
 

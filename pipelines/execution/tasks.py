@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
-Item = TypeVar("Item")
 _WAITING, _STARTED, _FINISHED = b"\0", b"\1", b"\2"
 
 
 @dataclass(frozen=True)
-class Task(Generic[Item]):
+class Task[Item]:
     """Items for one worker, which takes them in order until its `seconds` are up.
 
     It notes each item's state in a file. That file feeds the progress bar and outlives the worker, so

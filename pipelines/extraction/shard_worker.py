@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from featshard.store.layout import records
 from featshard.store.layout.catalog import content_digest
 from featshard.store.layout.records import Arrays, Record
 from featshard.store.layout.shards import ShardWriter
-from featshard.store.threads import batched, map_ahead
+from featshard.store.threads import map_ahead
 
 CPU_BATCH = 1  # more would leave the cache
 GPU_BATCH = 32
@@ -62,7 +63,7 @@ class ShardWorker:
         )
         batches = map_ahead(
             lambda batch: self._compute(task, batch),
-            batched(images, lambda: self._batch_size),
+            iter(lambda: list(islice(images, self._batch_size)), []),  # the size may shrink on the way
             threads=streams,
             ahead=streams,
         )

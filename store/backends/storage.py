@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from featshard.store.errors import DIFFERS, DamagedStoreError, FeatshardError
 from featshard.store.layout.manifest import MANIFEST, Manifest, copies
 
-T = TypeVar("T")
 TRIES = 3
 ReadInto = Callable[[list[Any]], int]  # fills buffers from the start of a span, like `os.readv`
 Span = tuple[int, int, Callable[[ReadInto], bool]]  # offset, size, and a taker that says whether the bytes are intact
@@ -101,7 +100,7 @@ class Changes(ABC):
         self.put(name, draft)
 
 
-def tried_again(read: Callable[[], T]) -> T:
+def tried_again[T](read: Callable[[], T]) -> T:
     """Bytes may have been spoiled only on their way."""
     for _ in range(TRIES - 1):
         with suppress(DamagedStoreError):

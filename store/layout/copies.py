@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
@@ -11,7 +10,6 @@ from featshard.store.backends.storage import Read, ReadInto, Storage, tried_agai
 from featshard.store.errors import MISSING, DamagedStoreError, NoStoreError
 from featshard.store.layout.manifest import MANIFEST, Log, Manifest, Part, decode_manifest
 
-T = TypeVar("T")
 Problems = dict[str, str]  # by the name of a copy
 _HOST_AND_PORT = re.compile(r".+:\d{1,5}")
 
@@ -55,7 +53,7 @@ def intact_parts(storage: Storage, part: Part, problems: Problems, into: memoryv
     return _intact(storage, part.file, read, problems)
 
 
-def _intact(storage: Storage, name: str, read: Callable[[str], T], problems: Problems) -> Iterator[T]:
+def _intact[T](storage: Storage, name: str, read: Callable[[str], T], problems: Problems) -> Iterator[T]:
     """What each intact copy gives. The others are added to `problems`, and it raises if that is all of them."""
     for copy in (copies := storage.copies(name)):
         try:

@@ -1,12 +1,12 @@
 """Enters the copied images in the target's index. Their records are there by then."""
 
 from collections.abc import Callable, Iterator
+from itertools import batched
 
 import numpy as np
 
 from featshard.store.layout.catalog import Catalog, ImageEntry
 from featshard.store.layout.manifest import Source
-from featshard.store.threads import batched
 from featshard.store.upkeep.copy.own_files import has_file
 from featshard.store.upkeep.copy.shares import Share
 from featshard.store.writer import StoreWriter
@@ -25,7 +25,7 @@ def enter_moves(own: Share, writer: StoreWriter) -> None:
 def enter_images(share: Share, writer: StoreWriter, on_progress: Callable[[int, int], None]) -> tuple[int, int]:
     """How many ids are new, and how many have another picture now."""
     catalog, new, replaced = writer.snapshot().catalog, 0, 0
-    for indexes in batched(_unsettled(share, catalog, writer.manifest.sources), lambda: IMAGES_AT_ONCE):
+    for indexes in batched(_unsettled(share, catalog, writer.manifest.sources), IMAGES_AT_ONCE):
         entries, old_ids, overwritten = [], {}, []
         for index, position in indexes:
             entry, stored = share.entry(index), None if position < 0 else catalog.entry(position)
