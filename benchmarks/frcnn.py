@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks.timing import machine, timed_in_new_process
+from featshard.extract.checkpoints import read_tensors
 from featshard.pipelines import extract
 from featshard.store import FeatureStore
 from featshard.store.upkeep.diff import compare_regions
@@ -30,7 +31,7 @@ def run_peer(peer: Path, weights: Path, paths: list[Path]) -> list[dict[str, np.
     config = utils.Config(utils.Config.load_yaml(peer / "config.yaml"))
     config.INPUT.MIN_SIZE_TEST, config.INPUT.MAX_SIZE_TEST = 600, 1000
     model, preprocess = modeling.GeneralizedRCNN(config).eval(), processing.Preprocess(config)
-    model.load_state_dict(torch.load(weights / "pytorch_model.bin", weights_only=True))
+    model.load_state_dict(read_tensors(weights / "pytorch_model.bin"))
     results = []
     for path in paths:
         # Given a path, the port would feed the colours in the wrong order.

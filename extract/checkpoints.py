@@ -1,5 +1,6 @@
 """Loads weights strictly, and without running any code from the file."""
 
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from featshard.extract.old_checkpoints import load_old_torch_file
 from featshard.extract.weights import WeightsError, first_line
 
 NAMES_SHOWN = 3
@@ -21,7 +23,7 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
             with safe_open(path, "pt") as file:
                 names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
                 return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True) if zipfile.is_zipfile(path) else load_old_torch_file(path)
     except Exception as error:  # each container format has its own
         cause = first_line(error).partition(". ")[0]
         raise WeightsError(f"{path} is damaged, or holds more than plain tensors: {cause}") from error
