@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from featshard.compute import onednn
+from featshard.compute import gpu, onednn
 from featshard.compute.resources import Device, Precision, ran_out_of_memory
 from featshard.store.errors import FeatshardError
 
 MOST_STREAMS = 8
+_CUDNN_LACKS_ROOM = re.compile("(?i)unable to find (an engine|a valid cuDNN \\w+)|CUDNN_STATUS_INTERNAL_ERROR")
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,13 @@ class Runtime:
 
     @classmethod
     def choose(cls, device: Device, precision: Precision) -> "Runtime":
-        has_gpu = device != "cpu" and torch.cuda.is_available()
-        if device == "cuda" and not has_gpu:
-            raise FeatshardError("--device cuda: PyTorch sees no GPU here. Use --device cpu or auto.")
-        fastest = torch.float16 if has_gpu else torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
-        chosen = torch.device("cuda" if has_gpu else "cpu")
-        return cls(chosen, fastest, saves_arithmetic=not has_gpu) if precision == "auto" else cls(chosen, torch.float32)
+        card, problem = gpu.Trial() if device == "cpu" else gpu.try_gpu()
+        if device == "cuda" and not card:
+            cause = f"cannot use the GPU: {problem}" if problem else "sees no GPU here"
+            raise FeatshardError(f"--device cuda: PyTorch {cause}. Use --device cpu or auto.")
+        fastest = torch.float16 if card else torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+        chosen = card or torch.device("cpu")
+        return cls(chosen, fastest, saves_arithmetic=not card) if precision == "auto" else cls(chosen, torch.float32)
 
     @property
     def precision(self) -> str:
@@ -84,10 +86,13 @@ def memory_checked() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        advice = "Free some, or use --device cpu."
+        if isinstance(error, RuntimeError) and (said := _CUDNN_LACKS_ROOM.search(str(error))):
+            raise DeviceMemoryError(f'cuDNN says "{said[0]}", usually for lack of GPU memory. {advice}') from None
         if not (isinstance(error, torch.OutOfMemoryError) or ran_out_of_memory(error)):
             raise
         if isinstance(error, torch.OutOfMemoryError) or re.search("CUDA|CUBLAS|CUDNN", str(error)):
-            raise DeviceMemoryError("The GPU has too little free memory. Free some, or use --device cpu.") from None
+            raise DeviceMemoryError(f"The GPU has too little free memory. {advice}") from None
         raise DeviceMemoryError(
             "Too little memory is free for the models. Free some, or use fewer --workers."
         ) from None

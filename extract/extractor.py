@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from featshard.compute import gpu
 from featshard.compute.runtime import Runtime
 from featshard.extract.producer import Made, Photo, Producer
 from featshard.extract.recipe import Recipe
@@ -21,7 +22,7 @@ class Extractor:
     """Several threads may use it at once."""
 
     def __init__(self, recipe: Recipe, runtime: Runtime) -> None:
-        self._recipe = recipe
+        self._recipe, self._on_gpu = recipe, runtime.on_gpu
         with torch.no_grad(), torch.random.fork_rng(devices=[]):  # building a model draws random numbers
             self._networks = {producer: producer.load(runtime) for producer in recipe.steps(recipe.versions)}
 
@@ -29,9 +30,12 @@ class Extractor:
         inputs = {producer: self._networks[producer].prepare(photo) for producer in self._recipe.steps(groups)}
         return Prepared(photo.image.size, groups, inputs)
 
-    @torch.inference_mode()
     def __call__(self, batch: Sequence[Prepared]) -> list[dict[str, Arrays]]:
         """For each image, the arrays of each of its groups."""
+        return gpu.on_gpu_thread(lambda: self._extract(batch)) if self._on_gpu else self._extract(batch)
+
+    @torch.inference_mode()
+    def _extract(self, batch: Sequence[Prepared]) -> list[dict[str, Arrays]]:
         made: list[dict[Producer, Made]] = [{} for _ in batch]
         for producer, network in self._networks.items():
             if rows := [row for row, each in enumerate(batch) if producer in each.inputs]:

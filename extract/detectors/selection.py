@@ -84,8 +84,10 @@ def _filled_by_rank(kept: Tensor, scores: Tensor, features: Tensor) -> Tensor:
 def _class_by_class(candidates: Candidates, frame: Frame, fewest: int, most: int) -> Choice:
     """The Caffe original's rule. It reports the proposals, not the refined boxes."""
     boxes = frame.to_original(candidates.proposals)
-    confidence = (candidates.class_scores * _survivors(boxes, candidates.class_scores)).amax(dim=1)
-    kept, cut = torch.nonzero(confidence >= CAFFE_CONFIDENCE).flatten(), CAFFE_CONFIDENCE
+    survivors = _survivors(boxes.cpu(), candidates.class_scores.cpu())  # a GPU would be waited for at every box
+    confidence = (candidates.class_scores * survivors.to(boxes.device)).amax(dim=1)
+    # A proposal that has overflowed is kept, so that its image fails instead of quietly lacking a region.
+    kept, cut = torch.nonzero((confidence >= CAFFE_CONFIDENCE) | confidence.isnan()).flatten(), CAFFE_CONFIDENCE
     if not fewest <= len(kept) <= most:
         count = fewest if len(kept) < fewest else most
         kept = confidence.argsort(descending=True, stable=True)[:count]
@@ -97,8 +99,8 @@ def _survivors(boxes: Tensor, class_scores: Tensor) -> Tensor:
     """(boxes, classes): greedy NMS in every class at once, since the classes share their boxes."""
     inclusive = boxes + boxes.new_tensor([0, 0, 1, 1])  # Caffe counts both end pixels
     compatible = (box_iou(inclusive, inclusive) <= CAFFE_IOU).fill_diagonal_(True)
-    classes = torch.arange(class_scores.shape[1], device=boxes.device)
-    alive = torch.ones(class_scores.T.shape, dtype=torch.bool, device=boxes.device)
+    classes = torch.arange(class_scores.shape[1])
+    alive = torch.ones(class_scores.T.shape, dtype=torch.bool)
     for best in class_scores.argsort(dim=0, descending=True, stable=True):
         standing = classes[alive[classes, best]]
         alive[standing] &= compatible[best[standing]]

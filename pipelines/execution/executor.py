@@ -30,7 +30,11 @@ def execute(
     workers, address = resources.workers, resources.address
     with ExitStack() as stack:
         if workers == 0 or not (workers or address or worth_ray):
+            from featshard.compute.gpu import describe_choice
+
             pool = stack.enter_context(closing(LocalPool(job)))
+            if choice := describe_choice(resources.device):
+                reporter.message(choice)
         else:
             stack.enter_context(ray_session(address))
             from featshard.pipelines.execution.ray_pool import RayPool, place_on_cluster
@@ -38,5 +42,5 @@ def execute(
             placement = place_on_cluster(resources)
             placement = placement._replace(workers=min(placement.workers, ledger.remaining()))
             reporter.message(placement.describe())
-            pool = stack.enter_context(closing(RayPool(job, placement)))
+            pool = stack.enter_context(closing(RayPool(job, placement, resources.device, reporter.message)))
         Scheduler(pool, ledger, scratch, reporter).run(on_progress)

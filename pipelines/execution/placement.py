@@ -49,6 +49,14 @@ def place_workers(nodes: Sequence[Mapping[str, float]], device: Device, workers:
     return Placement(workers, max(fitting, default=_grantable(1 / -(-workers // sum(cores)))), 0)
 
 
+def visible_gpus(granted: Sequence[tuple[str, list[str]]]) -> list[list[str]]:
+    """From each worker's node and cards: its own first, and then its neighbours', which NCCL must see."""
+    return [
+        list(dict.fromkeys([*own, *(card for other, cards in granted if other == node for card in cards)]))
+        for node, own in granted
+    ]
+
+
 def _grantable(amount: float) -> float:
     """Ray grants whole resources, or a fraction of one."""
     return int(amount) if amount >= 1 else int(amount * 1000) / 1000

@@ -1,13 +1,16 @@
 """Workers as Ray actors. Import it only inside a `ray_session`."""
 
+import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from featshard.compute.resources import Resources
+from featshard.compute.resources import Device, Resources
 from featshard.pipelines.execution.placement import Placement, place_workers
 from featshard.pipelines.execution.tasks import Died, Finished, Job, Task
 from featshard.store.errors import FeatshardError
@@ -17,9 +20,14 @@ NO_WORKER_SECONDS = 900.0
 
 
 class WorkerProcess:
-    def start(self, job: Job, cores: int) -> None:
+    def start(self, job: Job, cores: int, device: Device) -> str | None:
+        """Says where it computes, if there is a GPU."""
+        show_gpus(granted_gpus())
+        from featshard.compute.gpu import describe_choice
+
         self._worker = job.worker(cores)
         self._worker.prepare()
+        return describe_choice(device)
 
     def run(self, task: Task[Any]) -> Finished:
         return self._worker.run(task)
@@ -35,9 +43,9 @@ class _Call:
 class RayPool:
     """Replaces a dead worker with a new actor, which waits for room if its node has gone."""
 
-    def __init__(self, job: Job, placement: Placement) -> None:
+    def __init__(self, job: Job, placement: Placement, device: Device, say: Callable[[str], None]) -> None:
         self.placement, self.size = placement, placement.workers
-        self._job = job
+        self._job, self._device, self._say_once = job, device, cache(say)
         self._actor_class = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(WorkerProcess)
         self._idle: list[Any] = []
         self._calls: dict[Any, _Call] = {}
@@ -72,12 +80,12 @@ class RayPool:
 
     def _start_worker(self) -> None:
         actor: Any = self._actor_class.remote()
-        self._calls[actor.start.remote(self._job, self.placement.cores)] = _Call(actor, None)
+        self._calls[actor.start.remote(self._job, self.placement.cores, self._device)] = _Call(actor, None)
 
     def _collect(self, reference: Any) -> tuple[Task[Any] | None, Finished | Died]:
         call = self._calls.pop(reference)
         try:
-            outcome: Finished = ray.get(reference)
+            outcome = ray.get(reference)
         except RayTaskError as error:
             ray.kill(call.actor)
             raise as_raised(error) from None
@@ -91,6 +99,8 @@ class RayPool:
             return call.task, Died(cause)
         self._failed_starts = 0
         self._idle.append(call.actor)
+        if call.task is None and outcome:
+            self._say_once(outcome)
         return call.task, outcome
 
     def _give_up_without_workers(self) -> None:
@@ -101,6 +111,15 @@ class RayPool:
                 f"Ray has started no worker in {NO_WORKER_SECONDS:.0f} seconds. Each needs {self.placement.cpus} "
                 f"cores and {self.placement.gpus} GPUs; `ray status` shows what is free."
             )
+
+
+def granted_gpus() -> list[str]:
+    return [str(each) for each in ray.get_gpu_ids()]
+
+
+def show_gpus(gpus: Sequence[str]) -> None:
+    """Before CUDA starts in this worker. Ray shows every card to a worker that was granted none."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
 
 def place_on_cluster(resources: Resources) -> Placement:

@@ -24,6 +24,7 @@ from featshard.store.threads import map_ahead
 
 CPU_BATCH = 1  # more would leave the cache
 GPU_BATCH = 32
+GPU_BATCHES_IN_HAND = 4  # one is on the GPU while the others' records are encoded
 
 
 class _Decoded(NamedTuple):
@@ -53,19 +54,20 @@ class ShardWorker:
 
     def run(self, task: Task[WorkItem]) -> Finished:
         streams = self._runtime.streams(self._cores, len(task.items))
+        in_hand = GPU_BATCHES_IN_HAND if self._runtime.on_gpu else streams
         writers = {group: self._writer(group) for group in self._job.recipe.versions}
         outcomes: list[Size | str] = []
         images = map_ahead(
             lambda position: self._decode(task, position),
             task.indexes_in_time(),
             threads=self._cores,
-            ahead=streams * self._batch_size,
+            ahead=in_hand * self._batch_size,
         )
         batches = map_ahead(
             lambda batch: self._compute(task, batch),
             iter(lambda: list(islice(images, self._batch_size)), []),  # the size may shrink on the way
-            threads=streams,
-            ahead=streams,
+            threads=in_hand,
+            ahead=in_hand,
         )
         with self._runtime.settings(threads=self._cores // streams), closing(images), closing(batches):
             for batch in batches:
@@ -125,7 +127,7 @@ class ShardWorker:
             except DeviceMemoryError:
                 if len(part) == 1:
                     raise
-                self._batch_size = len(part) // 2
+                self._batch_size = min(self._batch_size, len(part) // 2)
         return features
 
     def _encode(self, position: int, item: WorkItem, size: Size, features: dict[str, Arrays]) -> _Computed:

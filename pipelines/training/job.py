@@ -14,6 +14,7 @@ from featshard.captioner.run_folder import Run, RunDescription
 from featshard.captioner.training.checkpoint import Epoch, read_position
 from featshard.captioner.training.fine_tuning import grown_model
 from featshard.captioner.training.team import Team
+from featshard.compute import gpu
 from featshard.compute.resources import Device, Precision, Resources
 from featshard.extract.concepts.recipe import ConceptRecipe
 from featshard.pipelines.execution.ray_session import ray_session
@@ -85,7 +86,7 @@ def train(
         scst_lr=scst_lr,
         batch_size=batch_size,
         baseline=baseline,
-        on_fast_hardware=device != "cpu" and bool(address or torch.cuda.is_available()),
+        on_fast_hardware=device != "cpu" and bool(address or gpu.try_gpu().device),
     )
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     load = partial(

@@ -13,8 +13,15 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from featshard.captioner.runtime import captioner_runtime
 from featshard.captioner.training.team import Team
-from featshard.pipelines.execution.placement import Placement
-from featshard.pipelines.execution.ray_pool import NO_WORKER_SECONDS, as_raised, cause_of_death, place_on_cluster
+from featshard.pipelines.execution.placement import Placement, visible_gpus
+from featshard.pipelines.execution.ray_pool import (
+    NO_WORKER_SECONDS,
+    as_raised,
+    cause_of_death,
+    granted_gpus,
+    place_on_cluster,
+    show_gpus,
+)
 from featshard.pipelines.reporting import Reporter
 from featshard.pipelines.training.worker import TrainingJob
 from featshard.store.backends.opening import is_url
@@ -30,15 +37,20 @@ class TrainerProcess:
         self._step: tuple[str, int, int] | None = None
         self._messages: list[str] = []
 
-    def check_access(self, job: TrainingJob) -> None:
+    def check_in(self, job: TrainingJob) -> tuple[str, list[str]]:
+        """Its node and its cards, if it can reach the store and the run."""
         store = job.store.location
         if not ((is_url(store) or os.access(store, os.R_OK)) and os.access(job.run.folder, os.W_OK)):
             raise FeatshardError(
                 f"The worker on {socket.gethostname()} cannot read {store} or write to {job.run.folder}. "
                 "Every node needs both at the same paths as this one, on a shared file system."
             )
+        return ray.get_runtime_context().get_node_id(), granted_gpus()
 
-    def train(self, job: TrainingJob, team: Team, cores: int, meeting_file: Path, on_one_machine: bool) -> None:
+    def train(
+        self, job: TrainingJob, team: Team, cores: int, gpus: list[str], meeting_file: Path, on_one_machine: bool
+    ) -> None:
+        show_gpus(gpus)
         torch.set_num_threads(cores)
         if on_one_machine:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
@@ -77,13 +89,12 @@ def _attempt(job: TrainingJob, placement: Placement, reporter: Reporter) -> None
     actors = [actor_class.options(max_concurrency=2).remote() for _ in range(placement.workers)]
     meeting_file, shared_job = job.run.folder / f".meeting.{secrets.token_hex(4)}.draft", ray.put(job)
     try:
-        checks = [actor.check_access.remote(shared_job) for actor in actors]
+        checks = [actor.check_in.remote(shared_job) for actor in actors]
         if ray.wait(checks, num_returns=len(checks), timeout=NO_WORKER_SECONDS)[1]:
             raise FeatshardError(f"Ray has no room for {placement.workers} workers; `ray status` shows what is free.")
-        ray.get(checks)
         running = [
-            actor.train.remote(shared_job, Team(rank, len(actors)), placement.cores, meeting_file, on_one_machine)
-            for rank, actor in enumerate(actors)
+            actor.train.remote(shared_job, Team(rank, len(actors)), placement.cores, gpus, meeting_file, on_one_machine)
+            for rank, (actor, gpus) in enumerate(zip(actors, visible_gpus(ray.get(checks)), strict=True))
         ]
         while running:
             ended, running = ray.wait(running, timeout=POLL_SECONDS)

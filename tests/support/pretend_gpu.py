@@ -117,6 +117,7 @@ def pretend_gpu():
     with (
         mock.patch.object(torch, "Generator", _Generator),
         mock.patch.object(BackwardCFunction, "apply", checked_backward),
+        mock.patch("featshard.compute.gpu.on_gpu_thread", lambda work: work()),  # the pretence holds on one thread
         _Placement(),
     ):
         yield

@@ -22,7 +22,7 @@ def processor_with(precision):
     replacements = [
         (runtime, "_cpu_has_bfloat16", lambda: precision == "bfloat16"),
         (onednn, "works", cache(onednn.works.__wrapped__)),
-        (torch.cuda, "is_available", lambda: False),
+        (torch.cuda, "device_count", lambda: 0),
     ]
     if precision == "bfloat16" and not runtime._cpu_has_bfloat16():
         replacements += [

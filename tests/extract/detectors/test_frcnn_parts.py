@@ -112,3 +112,11 @@ def test_loading_is_strict_but_ignores_batch_counters(seeded_frcnn, tmp_path):
     tensors["roi_heads.box_predictor.cls_embed.weight"] = tensors.pop("roi_heads.box_predictor.cls_embedding.weight")
     with pytest.raises(WeightsError, match=r"1 missing .*1 unexpected .*1 of another shape"):
         load()
+
+
+@pytest.mark.parametrize("selection", ["nms", "caffe", "caffe-adaptive"])
+def test_a_proposal_that_overflowed_is_never_quietly_dropped(selection):
+    torch.manual_seed(0)
+    candidates = random_candidates(60)
+    candidates.class_scores[7] = torch.nan
+    assert 7 in choose(candidates, FRAME, selection).kept

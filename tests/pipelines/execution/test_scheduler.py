@@ -4,7 +4,7 @@ import pytest
 
 from featshard.pipelines import Reporter
 from featshard.pipelines.execution import scheduler
-from featshard.pipelines.execution.placement import place_workers
+from featshard.pipelines.execution.placement import place_workers, visible_gpus
 from featshard.pipelines.execution.scheduler import Scheduler
 from featshard.pipelines.execution.tasks import Died, Finished
 from featshard.store import FeatshardError
@@ -130,3 +130,8 @@ def node(cores, gpus=0, gigabytes=256):
 )
 def test_placement(nodes, device, workers, expected):
     assert place_workers(nodes, device, workers) == expected
+
+
+def test_a_training_worker_sees_its_own_card_first_and_then_those_of_its_node():
+    granted = [("a", ["2"]), ("b", ["0"]), ("a", ["5"]), ("c", [])]
+    assert visible_gpus(granted) == [["2", "5"], ["0"], ["5", "2"], []]

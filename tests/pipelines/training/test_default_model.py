@@ -1,5 +1,7 @@
 """What `train` chooses when it is given no model."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from featshard.captioner.config import Offered
 from featshard.captioner.models.image_tokens import Projection
 from featshard.captioner.models.transformer import TransformerConfig
 from featshard.captioner.run_folder import Run
+from featshard.compute import gpu
 from featshard.pipelines import caption, load_captioner, train
 from featshard.store import FeatshardError, FeatureStore
 from tests.support.photos import featshard
@@ -49,7 +52,7 @@ def test_a_gpu_and_much_data_get_the_large_size_which_the_run_keeps_on_a_cpu(cap
     monkeypatch.setattr("featshard.pipelines.training.worker.TrainingJob.work", lambda *_: 1 / 0)
     store, layers = write_store(tmp_path / "store", range(63)), []
     for run, has_gpu in (("first", True), ("first", False), ("second", False)):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda has_gpu=has_gpu: has_gpu)
+        monkeypatch.setattr(gpu, "try_gpu", partial(gpu.Trial, torch.device("cuda") if has_gpu else None))
         with pytest.raises(ZeroDivisionError):
             train(store, captions, tmp_path / run)
         layers.append(Run.open(tmp_path / run).description.model.layers)

@@ -33,9 +33,9 @@ def world(tmp_path_factory):
 
 
 def test_an_error_in_training_is_reported_once_as_itself(world, tmp_path):
-    impossible, listener = replace(quick_config("sda-g"), hidden=-1), Listener()
-    with pytest.raises(RuntimeError, match="negative dimension"):
-        train(*world, tmp_path / "run", model=impossible, schedule=SCHEDULE, workers=1, reporter=listener)
+    impossible, listener = replace(SCHEDULE, xe=replace(SCHEDULE.xe, weight_decay=-1)), Listener()
+    with pytest.raises(ValueError, match="Invalid weight_decay"):
+        train(*world, tmp_path / "run", model=quick_config("sda-g"), schedule=impossible, workers=1, reporter=listener)
     assert (listener.times_said("Ray workers"), listener.times_said("A worker was lost")) == (1, 0)
 
 
