@@ -44,7 +44,7 @@ test: lint
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 drill: install
-	DRILL_KILLS=200 $(BIN)/pytest --capture=no tests/drill tests/pipelines/test_ray.py
+	DRILL_KILLS=200 $(BIN)/pytest --capture=no tests/drill tests/pipelines/execution/test_ray.py
 
 $(DETECTRON_ENV)/.dependencies: setup.cfg pyproject.toml
 	test -x $(DETECTRON_ENV)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(DETECTRON_ENV)) \

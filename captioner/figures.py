@@ -31,7 +31,7 @@ def draw_attention(
         axes.imshow(photo, extent=extent)
         if heat is not None:
             veil = np.zeros((*heat.shape, 4))
-            veil[..., 3] = 0.85 * (1 - heat / max(heat.max(), 1e-12))
+            veil[..., 3] = 0.85 * (1 - heat / heat.max(initial=1e-12))
             axes.imshow(veil, extent=extent, interpolation="bilinear")
         axes.set_title(word, **_PLAIN)
         axes.axis("off")

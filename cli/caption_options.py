@@ -1,8 +1,10 @@
 """The options of every command that reads a caption data set."""
 
+from collections.abc import Callable
+
 import click
 
-from featshard.cli.options import PATH, Command, ignore_folders_option
+from featshard.cli.options import PATH, ignore_folders_option
 
 _captions = click.option(
     "--captions",
@@ -32,16 +34,16 @@ _caption_column = click.option(
 )
 
 
-def column_options(command: Command) -> Command:
+def column_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the parameters `image_column` and `caption_column`."""
     return _image_column(_caption_column(command))
 
 
-def reading_options(command: Command) -> Command:
+def reading_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds the column options and `ignore_folders`."""
     return column_options(ignore_folders_option(command))
 
 
-def caption_options(command: Command) -> Command:
+def caption_options[Command: Callable[..., object]](command: Command) -> Command:
     """Adds `captions`, `splits`, `allow_unmatched` and the reading options: parameters of `load_dataset`."""
     return _captions(_splits(reading_options(_allow_unmatched(command))))

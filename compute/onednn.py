@@ -1,7 +1,6 @@
 """oneDNN's fused operators, which `torch.compile` emits. They are private to torch and may change with any
 release, so they are called only here, and only after `works` has seen them give the right answers."""
 
-# mypy: no-warn-return-any
 import math
 from functools import cache
 

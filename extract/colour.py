@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
-Light = NDArray[np.float32]
+type Light = NDArray[np.float32]
 
 # Transfer functions and primaries go by their numbers in ITU-T H.273.
 PQ, HLG = 16, 18

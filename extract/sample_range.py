@@ -64,7 +64,7 @@ def _colour(image: Image.Image, data: bytes) -> Image.Image:
         return image
     bands = [_scaled(samples[..., band].astype(np.float32), black, white) for band in range(3)]
     if image.mode == "RGBA":
-        opaque = next(each for each in WHITES if each >= max(white, samples[..., 3].max()))
+        opaque = next(each for each in WHITES if each >= max(white, samples[..., 3].max().item()))
         bands.append(_scaled(samples[..., 3].astype(np.float32), 0, opaque))
     return Image.fromarray(np.dstack(bands))
 

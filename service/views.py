@@ -62,7 +62,7 @@ class Captions:
                 {
                     "word": word,
                     "probability": probability,
-                    "attention": None if heat is None else (99 * heat / max(heat.max(), 1e-12)).astype(int).tolist(),
+                    "attention": None if heat is None else (99 * heat / heat.max(initial=1e-12)).astype(int).tolist(),
                 }
                 for word, probability, heat, _ in words
             ],

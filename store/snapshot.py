@@ -25,7 +25,7 @@ from featshard.store.layout.locations import Locations
 from featshard.store.layout.manifest import Manifest, Part, Shard, shard_file
 from featshard.store.layout.versions import Version
 
-Numbers = NDArray[np.integer[Any]]
+type Numbers = NDArray[np.integer[Any]]
 PIECE_BYTES = 4 << 20
 
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 MAX_ORDER = 4
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+type Ints = NDArray[np.int64]
+type Floats = NDArray[np.float64]
 
 _LOW_BITS = 32
 

@@ -65,7 +65,7 @@ class Arithmetic:
 
     def lstm(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden and cell states, from the summed inputs of the input, forget, output and new gates."""
-        return _LstmCell.apply(gates, cell)  # type: ignore[no-any-return]
+        return _LstmCell.apply(gates, cell)
 
     def normalised(self, features: Tensor) -> Tensor:
         """Square roots, centred and brought to one length, which evens out channels and backbones. Were all

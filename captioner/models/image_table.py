@@ -46,11 +46,11 @@ class ImageTable:
 
     def table(self, listed: Tensor) -> Tensor:
         vectors = listed.view(self.length * self._heads, -1)
-        return _Rearranged.apply(vectors, self._to_table, self._to_list).view(self._shape)  # type: ignore[no-any-return]
+        return _Rearranged.apply(vectors, self._to_table, self._to_list).view(self._shape)
 
     def listed(self, table: Tensor) -> Tensor:
         vectors = table.flatten(0, 2)
-        return _Rearranged.apply(vectors, self._to_list, self._to_table).view(self.length, -1)  # type: ignore[no-any-return]
+        return _Rearranged.apply(vectors, self._to_list, self._to_table).view(self.length, -1)
 
 
 def attention_weights(queries: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:

@@ -31,4 +31,4 @@ MODELS = {
 
 def family_of(name: str) -> type[FamilyConfig]:
     check_choice("model", name, MODELS)
-    return resolve_name(MODELS[name].family)  # type: ignore[no-any-return]
+    return resolve_name(MODELS[name].family)

@@ -81,10 +81,10 @@ class LoadedCaptioner:
                 features.reading(self.store)  # which refuses another recipe
 
     @overload
-    def __call__(self, images: Picture, **options: Unpack[_Options]) -> Caption: ...  # type: ignore[overload-overlap]
+    def __call__(self, images: Picture, **options: Unpack[_Options]) -> Caption: ...
 
     @overload
-    def __call__(self, images: Iterable[Picture], **options: Unpack[_Options]) -> list[Caption]: ...
+    def __call__(self, images: Iterable[Picture], **options: Unpack[_Options]) -> list[Caption]: ...  # type: ignore[overload-cannot-match]
 
     def __call__(
         self,

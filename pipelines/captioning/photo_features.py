@@ -83,7 +83,7 @@ class PhotoEncoder:
                 raise
             return Failed(photo.name, NO_MEMORY)
 
-    def _extract(self, batch: list[tuple[ImageInfo, Prepared] | Failed]) -> list[Extracted | Failed]:
+    def _extract(self, batch: Sequence[tuple[ImageInfo, Prepared] | Failed]) -> list[Extracted | Failed]:
         try:
             with memory_checked():
                 made = iter(self._extractor([each[1] for each in batch if not isinstance(each, Failed)]))
@@ -118,7 +118,7 @@ class HeldFeatures:
     def batch(self, images: Iterable[str], group: str) -> Arrays:
         """With a "count" of rows, which is only of use for regions."""
         records = self.get_many(images, group)
-        batch = {"count": np.array([len(next(iter(record.values()))) for record in records])}
+        batch: Arrays = {"count": np.array([len(next(iter(record.values()))) for record in records])}
         for field, first in records[0].items():
             rows = max(len(record[field]) for record in records)
             batch[field] = np.zeros((len(records), rows, *first.shape[1:]), first.dtype)

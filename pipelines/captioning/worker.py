@@ -72,7 +72,7 @@ class CaptionWorker:
     def _of_store(self, task: Task[Item], store: FeatureStore) -> Sequence[Caption | str]:
         ensemble, size = self._captioner.ensemble, self._batch_size
 
-        def caption_batch(batch: list[int]) -> list[Caption]:
+        def caption_batch(batch: Sequence[int]) -> list[Caption]:
             for index in batch:
                 task.start(index)
             captions = ensemble.caption(store, [task.items[index].id for index in batch], self._captioner.search)

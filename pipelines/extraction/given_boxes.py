@@ -13,7 +13,7 @@ from featshard.pipelines.paths import PathLike, user_path
 from featshard.store.errors import FeatshardError
 from featshard.store.names import NameFinder
 
-Boxes = NDArray[np.float32]
+type Boxes = NDArray[np.float32]
 BoxSource = PathLike | Mapping[Any, Any]
 MOST_BOXES = 1000
 LAYOUTS = 'Give JSON such as {"photo.jpg": [[x1, y1, x2, y2], ...]}, or a COCO instances file.'

@@ -114,7 +114,7 @@ def without_rivals(shares: Sequence[Share], may_replace: bool) -> list[Share]:
         if differs.any() and not may_replace:
             clashing = np.unique(last[differs])
             shown = [*clashing[:3].tolist(), int(rivals[differs][0])]
-            entries = [shares[owners[at]].entry(at - int(starts[owners[at]])) for at in shown]
+            entries = [shares[int(owners[at])].entry(at - int(starts[owners[at]])) for at in shown]
             ids, is_imported = [each.id for each in entries[:-1]], any(each.source.imported for each in entries)
             here, there = (shares[int(owners[each[differs][0]])].snapshot for each in (rivals, last))
             raise Clash(
