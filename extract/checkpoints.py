@@ -1,5 +1,7 @@
 """Loads weights strictly, and without running any code from the file."""
 
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from featshard.extract.old_checkpoints import load_old_torch_file
 from featshard.extract.weights import WeightsError, first_line
+from featshard.store.presence import is_file
 
 NAMES_SHOWN = 3
 
@@ -48,13 +51,26 @@ def load_pretrained(kind: Any, folder: Path, optional: str | None = None) -> tup
         "attn_implementation": None,
     }
     try:
-        with transformers_quiet():
-            model, loading = kind.from_pretrained(folder, output_loading_info=True, **options)
+        with transformers_quiet(), _in_a_format_that_torch_reads(folder) as readable:
+            model, loading = kind.from_pretrained(readable, output_loading_info=True, **options)
     except Exception as error:  # safetensors, torch and transformers each have their own
         raise WeightsError(f"The model in {folder} cannot be loaded: {first_line(error)}") from error
     missing = sorted(name for name in loading["missing_keys"] if not (optional and name.startswith(optional)))
     report_misfit(folder, type(model).__name__, {"missing": missing})
     return model.eval(), bool(loading["missing_keys"])
+
+
+@contextmanager
+def _in_a_format_that_torch_reads(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in for it if its only weights are older than torch 1.6."""
+    weights = folder / "pytorch_model.bin"
+    if not is_file(weights) or zipfile.is_zipfile(weights) or any(folder.glob("*.safetensors")):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copy(folder / "config.json", copy)
+        torch.save(read_tensors(weights), Path(copy, weights.name))
+        yield Path(copy)
 
 
 @contextmanager

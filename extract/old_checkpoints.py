@@ -17,6 +17,13 @@ ARRAY_PARTS = {
     ("numpy._core.multiarray", "scalar"),
     ("numpy._core.numeric", "_frombuffer"),
 }
+# Training scripts save these beside the weights. Protocol 2 names sets as Python 2 did.
+PLAIN_VALUES = {
+    ("collections", "Counter"): dict,
+    ("__builtin__", "set"): set,
+    ("torch", "Size"): torch.Size,
+    ("torch", "device"): torch.device,
+}
 STORAGE_TYPES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
@@ -75,7 +82,7 @@ class _EmptyTensors(ArraysOnly):
             return lambda storage, offset, shape, strides, *_: Tensor.as_strided(storage, shape, strides, offset)
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
-        return super().find_class(module, name)
+        return PLAIN_VALUES.get((module, name)) or super().find_class(module, name)
 
     def persistent_load(self, saved: Any) -> Tensor:
         _, dtype, key, _, length, view = saved
