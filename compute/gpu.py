@@ -1,5 +1,6 @@
 """Whether there is a GPU that works, and the one thread that runs networks on it."""
 
+import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ def try_gpu() -> Trial:
             return Trial()
         try:
             return Trial(_computing_device())
-        except RuntimeError as error:
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
             return Trial(problem=str(error).partition("\n")[0].rstrip("."))
 
 
@@ -38,7 +39,16 @@ def describe_choice(device: Device) -> str | None:
 
 def on_gpu_thread[T](work: Callable[[], T]) -> T:
     """cuDNN keeps its plans for each thread and never frees them, so threads that come and go would leak."""
-    return _THREAD.submit(work).result()
+    return _THREAD.submit(_freeing_on_failure, work).result()
+
+
+def _freeing_on_failure[T](work: Callable[[], T]) -> T:
+    """The traceback would hold a failed batch's tensors while the next batch starts."""
+    try:
+        return work()
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def _computing_device() -> torch.device:

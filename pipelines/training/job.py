@@ -86,7 +86,9 @@ def train(
         scst_lr=scst_lr,
         batch_size=batch_size,
         baseline=baseline,
-        on_fast_hardware=device != "cpu" and bool(address or gpu.try_gpu().device),
+        # Trying the card would leave this process's context on it, beside a worker's.
+        on_fast_hardware=device != "cpu"
+        and bool(address or (torch.cuda.device_count() if workers else gpu.try_gpu().device)),
     )
     features, folder = FeatureStore.of(store), user_path(run).absolute()
     load = partial(

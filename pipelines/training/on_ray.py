@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ class TrainerProcess:
         self, job: TrainingJob, team: Team, cores: int, gpus: list[str], meeting_file: Path, on_one_machine: bool
     ) -> None:
         show_gpus(gpus)
+        if gpus:  # one worker that fell back to the CPU could not reach the others
+            job = replace(job, resources=replace(job.resources, device="cuda"))
         torch.set_num_threads(cores)
         if on_one_machine:
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK

@@ -1,6 +1,7 @@
 """Cards that do not work, and cuDNN's ways of running out of memory. These need no GPU."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,6 +39,18 @@ def test_asking_for_such_a_card_is_an_error_with_the_cause(card_without_kernels)
 def test_all_callers_share_one_thread():
     with ThreadPoolExecutor(4) as callers:
         assert len(set(callers.map(gpu.on_gpu_thread, [threading.current_thread] * 20))) == 1
+
+
+def test_a_failed_batch_lets_go_of_its_tensors():
+    held = []
+
+    def fail():
+        held.append(weakref.ref(batch := torch.ones(3)))
+        raise torch.OutOfMemoryError(len(batch))
+
+    with pytest.raises(torch.OutOfMemoryError) as failure:
+        gpu.on_gpu_thread(fail)
+    assert (failure.value.args, held[0]()) == ((3,), None)
 
 
 @pytest.mark.parametrize(
