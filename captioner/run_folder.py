@@ -13,6 +13,7 @@ from featshard.captioner.data.vocabulary import Vocabulary
 from featshard.captioner.models.registry import MODELS, family_of
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.versions import Version
+from featshard.store.presence import exists, is_file
 
 FORMAT = 1
 DESCRIPTION = "run.json"
@@ -65,7 +66,7 @@ class Run:
     @classmethod
     def open(cls, folder: Path) -> "Run":
         path = folder / DESCRIPTION
-        if not path.is_file():
+        if not is_file(path):
             raise FeatshardError(f"{folder} is not a run: it has no {DESCRIPTION}. `featshard train` makes one.")
         with _reading(path) as stored:
             description = _described(folder, stored)
@@ -83,14 +84,14 @@ class Run:
 
     def trained_on(self) -> set[bytes] | None:
         """The content digests of its training images, and of those of the runs that it started from."""
-        if not (path := self.folder / TRAINED_ON).exists():
+        if not exists(path := self.folder / TRAINED_ON):
             return None
         with _reading(path) as stored:
             return msgspec.convert(stored.get("contents"), set[bytes])
 
     def weights(self) -> Path:
         """The best so far, by validation CIDEr."""
-        if not (path := self.folder / WEIGHTS).exists():
+        if not exists(path := self.folder / WEIGHTS):
             raise FeatshardError(f"{self.folder} has no {WEIGHTS} yet: its training has not finished an epoch.")
         return path
 

@@ -10,6 +10,7 @@ import msgspec
 from featshard.captioner import run_folder
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.versions import Version
+from featshard.store.presence import exists, is_file
 
 
 class Validation(msgspec.Struct, frozen=True):
@@ -36,13 +37,13 @@ class RunSummary:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / run_folder.DESCRIPTION).is_file()
+    return is_file(folder / run_folder.DESCRIPTION)
 
 
 def summarise_run(folder: Path) -> RunSummary:
     description, stored = run_folder.read_description(folder)
     run, history = run_folder.Run(folder.absolute(), description), _history(folder / run_folder.METRICS)
-    weights, splits = folder / run_folder.WEIGHTS, run.splits() if (folder / run_folder.SPLITS).exists() else {}
+    weights, splits = folder / run_folder.WEIGHTS, run.splits() if exists(folder / run_folder.SPLITS) else {}
     return RunSummary(
         path=str(run.folder),
         format=description.format,
@@ -54,13 +55,13 @@ def summarise_run(folder: Path) -> RunSummary:
         images={split: len(images) for split, images in splits.items()},
         epochs=dict(Counter(each.stage for each in history)),
         best=max(reversed(history), key=lambda each: each.cider, default=None),
-        weights_bytes=weights.stat().st_size if weights.exists() else None,
+        weights_bytes=weights.stat().st_size if exists(weights) else None,
         features={each.id: msgspec.structs.replace(each, names={}) for each in description.features.values()},
     )
 
 
 def _history(path: Path) -> list[Validation]:
     try:
-        return msgspec.json.Decoder(Validation).decode_lines(path.read_bytes() if path.exists() else b"")
+        return msgspec.json.Decoder(Validation).decode_lines(path.read_bytes() if exists(path) else b"")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FeatshardError(f"{path} is damaged: {error}.") from None

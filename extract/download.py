@@ -8,6 +8,7 @@ from urllib.request import Request, urlopen
 
 from featshard.extract.cache import cache_folder
 from featshard.extract.weights import ModelFile, WeightsError, file_sha256
+from featshard.store.presence import exists
 
 TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 1 << 20
@@ -25,7 +26,7 @@ class Download:
         return cache_folder(self.sha256[:16]) / self.url.rpartition("/")[2]
 
     def file(self) -> ModelFile:
-        if self.path.exists() and ModelFile.at(self.path).sha256 != self.sha256:
+        if exists(self.path) and ModelFile.at(self.path).sha256 != self.sha256:
             self.path.unlink()
         return ModelFile(self.fetch(), self.sha256, self.fetch)
 
@@ -34,12 +35,12 @@ class Download:
         from filelock import FileLock
 
         path, part = self.path, Path(f"{self.path}.part")
-        if path.exists():
+        if exists(path):
             return path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
-                if not path.exists():
+                if not exists(path):
                     self._complete(part)
                     part.replace(path)
         except (OSError, HTTPException) as error:

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from featshard.store.layout.versions import Version
+from featshard.store.presence import is_file
 
 
 def spec_in_prose(version: Version) -> dict[str, Any] | None:
     if origin := version.models.get("backbone"):
         name, weights = version.models.get("timm name", origin), _if_local(origin)
         config = Path(origin).with_name("config.json")  # of a folder that was given, and that decided the model
-        if weights and config.is_file() and f'"{version.recipe["backbone"]["model"]}"'.encode() in config.read_bytes():
+        if weights and is_file(config) and f'"{version.recipe["backbone"]["model"]}"'.encode() in config.read_bytes():
             weights = str(config.parent)
         return {"family": "resnet", "name": name if "/" in name else f"timm/{name}", "weights": weights}
     if not (origin := version.models.get("detector")):

@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from featshard.extract.cache import keep, recall, remembered
 from featshard.extract.settings import REVISIONS
 from featshard.store.errors import FeatshardError
+from featshard.store.presence import exists, is_file, is_folder
 
 WEIGHTS_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 SLOW_TO_HASH = 32 << 20  # bytes
@@ -40,7 +41,7 @@ class ModelFile:
     def here(self) -> Path:
         """The same file on this machine, which may be a worker that has yet to download it."""
         path = self.path
-        if not path.exists():
+        if not exists(path):
             if not self.download:
                 raise WeightsError(f"This worker cannot see {path}. Put it on a file system that all nodes share.")
             path = self.download()
@@ -72,9 +73,9 @@ class ModelSource:
         """The first of these files that exists."""
         if self.folder:
             for name in names:
-                if (self.folder / name).is_file():
+                if is_file(self.folder / name):
                     return ModelFile.at(self.folder / name)
-            problem = f"has no {' or '.join(names)}" if self.folder.is_dir() else "is not a folder"
+            problem = f"has no {' or '.join(names)}" if is_folder(self.folder) else "is not a folder"
             raise WeightsError(f"{self.option}: {self.folder} {problem}.")
         path = self._on_the_hub(names)
         self.revision = path.parent.name  # the commit, so that all files come from one

@@ -17,6 +17,7 @@ from featshard.extract.grid_pooling import in_grid, pool_boxes
 from featshard.store import FeatshardError, FeatureStore, ImageInfo, NotFoundError
 from featshard.store.layout.records import Arrays
 from featshard.store.layout.versions import Version, describe_differences
+from featshard.store.presence import exists
 from featshard.store.threads import map_ahead
 from featshard.store.wording import examples
 
@@ -28,7 +29,7 @@ def concept_recipe(run: Run) -> ConceptRecipe | None:
     version, path = run.description.features.get("concepts"), run.folder / CONCEPT_DETECTOR
     if version is None or "inputs" not in version.recipe:
         return None
-    if not path.exists() or (recipe := ConceptRecipe.read(path)).version().id != version.id:
+    if not exists(path) or (recipe := ConceptRecipe.read(path)).version().id != version.id:
         raise FeatshardError(f"{path} is missing, or is not the detector that the run was trained with.")
     return recipe
 

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
+from featshard.store.presence import exists
+
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
@@ -20,7 +22,7 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 def replace_durably(draft: Path, target: Path) -> None:
     """Move a finished file into place, so that it is there after a loss of power."""
     sync(draft)
-    if not target.parent.exists():
+    if not exists(target.parent):
         target.parent.mkdir(parents=True)
         sync(target.parent.parent)
     draft.replace(target)

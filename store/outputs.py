@@ -17,6 +17,7 @@ from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.files import sync, write_atomically
 from featshard.store.layout.catalog import content_digest
 from featshard.store.locks import exclusively
+from featshard.store.presence import exists, is_file, is_folder
 from featshard.store.reader import FeatureStore
 from featshard.store.wording import examples
 
@@ -69,7 +70,7 @@ class Output:
     def withdraw_earlier(self, draft: Path) -> None:
         """Takes away what `draft` will replace, for an output that must not be left beside newer files."""
         self._check()
-        if self._target.exists():
+        if exists(self._target):
             shutil.copymode(self._target, draft)
             self._target.replace(draft.parents[1] / "withdrawn")  # it goes with the draft's folder
 
@@ -81,7 +82,7 @@ class Output:
             _notes().mkdir(parents=True, exist_ok=True, mode=0o700)
             # First, and with both digests, so that a job that is killed here can be run again.
             write_atomically(_note(self._target), f"{new} {present or ''}".encode())
-        if self._target.exists():
+        if exists(self._target):
             shutil.copymode(self._target, draft)
             if self._folder_of:
                 self._target.replace(old)
@@ -91,12 +92,12 @@ class Output:
     def _check(self) -> str | None:
         """Raise unless the path may be written. If our own output is there, its digest."""
         target = self._target
-        folder = next(each for each in (*target.parents, target) if each.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        folder = next(each for each in (*target.parents, target) if exists(each))
+        if not (is_folder(folder) and os.access(folder, os.W_OK)):
             raise FeatshardError(f"{self.path} cannot be written: {folder} is not a folder that you may write to.")
-        if not self.path.exists():
+        if not exists(self.path):
             return None
-        if not (target.is_dir() if self._folder_of else target.is_file()):
+        if not (is_folder(target) if self._folder_of else is_file(target)):
             kind = "folder" if self._folder_of else "plain file"
             raise FeatshardError(f"{self.path} exists, and is not a {kind}. Give another name.")
         names = os.listdir(target) if self._folder_of else []
@@ -157,7 +158,7 @@ def _digest(root: Path) -> str:
     digest = xxh3_128()
     for path in _tree(root):
         digest.update(b"%b\0" % os.fsencode(path.relative_to(root)))
-        if path.is_file():
+        if is_file(path):
             with path.open("rb") as file:
                 while piece := file.read(1 << 20):
                     digest.update(piece)

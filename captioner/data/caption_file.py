@@ -19,6 +19,7 @@ from featshard.captioner.data.text_file import read_text
 from featshard.captioner.data.unspaced import is_unspaced
 from featshard.store.errors import FeatshardError
 from featshard.store.names import Fit, fit
+from featshard.store.presence import is_file, is_folder
 from featshard.store.wording import counted, quoted
 
 MAX_CAPTION_CHARACTERS = 10_000
@@ -64,7 +65,7 @@ class CaptionFile:
 
     @cached_property
     def _folder(self) -> str:
-        return os.path.abspath(self.path if self.path.is_dir() else self.path.parent)
+        return os.path.abspath(self.path if is_folder(self.path) else self.path.parent)
 
 
 def read_caption_file(
@@ -86,7 +87,7 @@ def read_with_choice(path: Path, choice: Choice) -> CaptionFile:
     for record in records:
         _add(file, record, joined)
     if not file.images:
-        raise FeatshardError(f"{path}: the {'folder' if path.is_dir() else 'file'} holds no captions.")
+        raise FeatshardError(f"{path}: the {'folder' if is_folder(path) else 'file'} holds no captions.")
     if flagged := sum(entry.flagged for entry in file.images.values()):
         emptied = sum(not entry.captions for entry in file.images.values())
         with_images = f", and with them {counted(emptied, 'image')}" if emptied else ""
@@ -97,7 +98,7 @@ def read_with_choice(path: Path, choice: Choice) -> CaptionFile:
 def _read(path: Path, choice: Choice, notes: list[str]) -> list[Record]:
     reader = RowReader(choice)
     try:
-        records = list(_of_folder(path, reader) if path.is_dir() else _of_file(path, reader))
+        records = list(_of_folder(path, reader) if is_folder(path) else _of_file(path, reader))
     except FormatError as error:
         raise FeatshardError(f"{path}: {error}") from error
     except MissingColumnError as error:
@@ -107,7 +108,7 @@ def _read(path: Path, choice: Choice, notes: list[str]) -> list[Record]:
 
 
 def _of_file(path: Path, reader: RowReader) -> Iterator[Record]:
-    if path.suffix.lower() in (".parquet", ".pq") and path.is_file():
+    if path.suffix.lower() in (".parquet", ".pq") and is_file(path):
         from featshard.captioner.data.parquet_format import read_parquet
 
         return read_parquet(path, reader)

@@ -12,6 +12,7 @@ from featshard.captioner.data.split_labels import SPLIT_OF_LABEL, SPLITS, Split
 from featshard.captioner.data.text_file import read_text
 from featshard.store.errors import FeatshardError
 from featshard.store.names import NameFinder, as_path, file_name, stem_number, without_extension
+from featshard.store.presence import is_folder
 from featshard.store.wording import examples, quoted
 
 SplitSource = Literal["file", "lists", "hash"]
@@ -93,7 +94,7 @@ def _from_lists(file: CaptionFile, folder: Path, ignore_folders: bool) -> Assign
 
 
 def _find_lists(folder: Path) -> dict[Path, Split]:
-    if not folder.is_dir():
+    if not is_folder(folder):
         raise FeatshardError(f"{folder}: not a folder.")
     by_label: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):

@@ -11,6 +11,7 @@ import numpy as np
 from featshard.captioner.metrics.tally import Tally
 from featshard.captioner.metrics.toolkit import java_command, java_failure, toolkit_folder
 from featshard.store.errors import FeatshardError
+from featshard.store.presence import exists
 
 _CORENLP_JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 
@@ -19,7 +20,7 @@ class Spice:
     def __init__(self) -> None:
         folder = toolkit_folder("SPICE")
         self._command = java_command("SPICE", folder / "spice-1.0.jar", heap="8G")
-        if not all((folder / "lib" / jar).exists() for jar in _CORENLP_JARS):
+        if not all(exists(folder / "lib" / jar) for jar in _CORENLP_JARS):
             raise FeatshardError(
                 f"SPICE needs Stanford CoreNLP 3.6.0, which is not in {folder / 'lib'}. Download it with "
                 "`python -m pycocoevalcap.spice.get_stanford_models`, or leave spice out of --metrics."
@@ -37,7 +38,7 @@ class Spice:
             request.write_text(json.dumps(items))
             command = [*self._command, str(request), "-out", str(reply), "-silent"]
             finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if finished.returncode or not reply.exists():
+            if finished.returncode or not exists(reply):
                 raise java_failure("SPICE", finished.stderr)
             for item in json.loads(reply.read_bytes()):
                 scores[int(item["image_id"])] = item["scores"]["All"]["f"] or 0.0

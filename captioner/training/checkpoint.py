@@ -16,6 +16,7 @@ from featshard.captioner.run_folder import Run
 from featshard.compute.initialisation import WithoutInitialisation
 from featshard.store.errors import FeatshardError
 from featshard.store.files import write_atomically
+from featshard.store.presence import exists
 
 StageName = Literal["xe", "scst"]
 
@@ -72,7 +73,7 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimiz
 
 
 def read_position(path: Path) -> Position:
-    if not path.exists():
+    if not exists(path):
         return Position()
     try:
         with safe_open(path, "pt") as file:

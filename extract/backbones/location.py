@@ -8,6 +8,7 @@ from typing import Any
 from featshard.extract.backbones.backbone import OPTION
 from featshard.extract.cache import remembered
 from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelFile, ModelSource, WeightsError
+from featshard.store.presence import exists, is_file
 
 CONFIG = "config.json"
 SHARD_LIST = "model.safetensors.index.json"
@@ -18,9 +19,9 @@ class Location:
     model, or such a folder, whose config.json then says which model it is."""
 
     def __init__(self, name: str, weights: str | None, revision: str | None = None) -> None:
-        if not weights and (folder := Path(name).expanduser()).joinpath(CONFIG).is_file():
+        if not weights and is_file((folder := Path(name).expanduser()).joinpath(CONFIG)):
             name = weights = str(folder.absolute())
-        if weights and not Path(weights).exists():
+        if weights and not exists(Path(weights)):
             raise WeightsError(f"{OPTION}: {weights} does not exist.")
         if name.endswith(".py"):
             raise WeightsError(f"--backbone {name}: name a function in it, as in {Path(name).stem}:build.")
@@ -32,7 +33,7 @@ class Location:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        if self.weights and not Path(self.weights, CONFIG).is_file():
+        if self.weights and not is_file(Path(self.weights, CONFIG)):
             if not self.name.startswith("timm/"):
                 raise WeightsError(f"{OPTION}: {self.name} needs a folder with {CONFIG}, and {self.weights} is none.")
             return _timm_config(self.name.removeprefix("timm/"))
@@ -40,7 +41,7 @@ class Location:
 
     def weight_files(self) -> list[ModelFile]:
         """One file, or those of a large model followed by their list."""
-        if self.weights and Path(self.weights).is_file():
+        if self.weights and is_file(Path(self.weights)):
             return [ModelFile.at(Path(self.weights))]
         found = self.source.file(WEIGHTS_FILE_NAMES[0], SHARD_LIST, *WEIGHTS_FILE_NAMES[1:])
         parts = set(found.json().get("weight_map", {}).values()) if found.path.name == SHARD_LIST else ()

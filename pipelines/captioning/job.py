@@ -33,6 +33,7 @@ from featshard.store.backends.opening import is_url
 from featshard.store.errors import check_choice
 from featshard.store.layout.manifest import INDEX, is_store
 from featshard.store.outputs import Output
+from featshard.store.presence import is_folder
 from featshard.store.snapshot import Failure
 
 RAY_FROM_STORED_IMAGES = 50_000
@@ -132,7 +133,7 @@ def _store_or_photographs(source: PathLike | FeatureStore) -> FeatureStore | Pat
 
 def _has_features(folder: Path) -> bool:
     """A folder of photographs may have a manifest.json of its own."""
-    return is_store(folder) and (folder / INDEX).is_dir()
+    return is_store(folder) and is_folder(folder / INDEX)
 
 
 def _fingerprint(job: CaptionJob) -> str:

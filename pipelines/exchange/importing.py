@@ -26,6 +26,7 @@ from featshard.store.layout.records import Arrays
 from featshard.store.layout.shards import ShardWriter
 from featshard.store.layout.versions import IMPORTED, Version
 from featshard.store.names import as_path, file_name
+from featshard.store.presence import exists
 from featshard.store.snapshot import Failure, snapshot_if_any
 from featshard.store.wording import examples
 from featshard.store.writer import StoreWriter, open_writer
@@ -274,7 +275,7 @@ def _sampled(path: Path, format: str | None, pass_over: PassOver) -> tuple[list[
 
 def _with_att(path: Path) -> Path:
     """The peer's scripts name its three folders by what they begin with."""
-    return path if path.exists() or not Path(f"{path}_att").exists() else Path(f"{path}_att")
+    return path if exists(path) or not exists(Path(f"{path}_att")) else Path(f"{path}_att")
 
 
 def _given(features: Features) -> Features:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from featshard.store.presence import exists
+
 _WAITING, _STARTED, _FINISHED = b"\0", b"\1", b"\2"
 
 
@@ -33,7 +35,7 @@ class Task[Item]:
         """For the worker: the items to take, and always at least one."""
         deadline = time.monotonic() + self.seconds
         for index in range(len(self.items)):
-            if not self.state_file.exists() or (index and time.monotonic() > deadline):
+            if not exists(self.state_file) or (index and time.monotonic() > deadline):
                 return
             yield index
 

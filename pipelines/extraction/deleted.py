@@ -13,6 +13,7 @@ from featshard.pipelines.extraction.scanning import id_under, printable, source_
 from featshard.store.layout.catalog import Catalog
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.slots import MOVED
+from featshard.store.presence import is_folder
 from featshard.store.stamps import NEVER_SEEN
 
 
@@ -31,7 +32,7 @@ def absent_images(
     never_seen: dict[str, None] = {}
     out_of_reach: dict[str, Path] = {}
     folders, sources_found, covered = Folders(), set(found.values()), []
-    for read in (source_of(path, name) for path in paths if path.is_dir()):
+    for read in (source_of(path, name) for path in paths if is_folder(path)):
         for number, source in enumerate(stored):
             if not _is_covered(source, read, bool(name), stored, source in sources_found):
                 continue

@@ -32,6 +32,7 @@ from featshard.pipelines.reporting import Reporter, format_bytes
 from featshard.store.errors import ConflictError, FeatshardError
 from featshard.store.layout.manifest import Source
 from featshard.store.layout.shards import SealedShard
+from featshard.store.presence import is_file
 from featshard.store.snapshot import Failure, snapshot_if_any
 from featshard.store.upkeep.removal import Removal
 from featshard.store.writer import StoreWriter, open_writer
@@ -95,7 +96,7 @@ def extract(
     if prune and from_list is not None:
         raise FeatshardError("--prune compares the store with whole folders, so it cannot go with --from-list.")
     paths, resources = user_paths(sources), Resources(device, precision, workers, address)
-    if prune and paths and all(path.is_file() for path in paths):
+    if prune and paths and all(is_file(path) for path in paths):
         raise FeatshardError("--prune compares the store with whole folders, so give it a folder and not only files.")
     settings = ModelSettings(
         preset=preset,

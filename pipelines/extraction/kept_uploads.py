@@ -4,6 +4,7 @@ from pathlib import Path
 
 from featshard.store.files import sync
 from featshard.store.layout.manifest import Manifest, is_store
+from featshard.store.presence import is_folder
 from featshard.store.upkeep.removal import Removal
 from featshard.store.writer import open_writer
 
@@ -23,7 +24,7 @@ def kept_files(removal: Removal, manifest: Manifest) -> list[Path]:
         if source.name == SOURCE_NAME
         and (path := source.path_of(image_id))
         and (path.stem, path.parent) == (content.hex(), Path(source.folder))
-        and work_folder(path.parent, manifest).is_dir()
+        and is_folder(work_folder(path.parent, manifest))
     ]
 
 

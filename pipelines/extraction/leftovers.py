@@ -9,6 +9,7 @@ from featshard.store.backends.folder import LOCK
 from featshard.store.backends.opening import Location, open_storage
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.manifest import MANIFEST, copies
+from featshard.store.presence import exists
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.writer import open_writer
 
@@ -28,7 +29,7 @@ def is_obsolete(failure: Failure, snapshot: Snapshot) -> bool:
 def removed_if_left_empty(store: Location) -> Iterator[None]:
     """For a block that makes a new store."""
     folder = open_storage(store).path("")
-    new_folder = folder if folder and not folder.exists() else None
+    new_folder = folder if folder and not exists(folder) else None
     try:
         yield
     finally:

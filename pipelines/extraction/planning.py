@@ -16,6 +16,7 @@ from featshard.pipelines.extraction.scanning import printable
 from featshard.store.layout.catalog import ImageEntry, content_digest
 from featshard.store.layout.locations import KEY, record_keys
 from featshard.store.layout.versions import Version
+from featshard.store.presence import exists
 from featshard.store.snapshot import Failure, Snapshot
 from featshard.store.threads import map_ahead
 
@@ -176,7 +177,7 @@ class Plan:
             digest = stored.boxes_digest
         if stored and stored.source != source and stored.content == content:
             earlier = stored.source.path_of(each.id)
-            if earlier and earlier.exists():
+            if earlier and exists(earlier):
                 source = stored.source  # only a move hands the id over; a copy may later be edited
         entry = ImageEntry(each.id, source, content, each.file.stamp, *size, digest)
         if not stored or stored.content != content:

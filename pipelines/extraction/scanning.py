@@ -9,6 +9,7 @@ from typing import NamedTuple
 from featshard.store.backends.folder import LOCK
 from featshard.store.errors import FeatshardError
 from featshard.store.layout.manifest import SHARDS, Source
+from featshard.store.presence import exists, is_folder
 from featshard.store.stamps import file_stamp
 
 # Thumbnails that archivers and file servers leave among photographs.
@@ -53,7 +54,7 @@ def check_sources(sources: Sequence[Path], name: str | None) -> None:
         raise FeatshardError("Give at least one folder or image.")
     check_name(name)
     for source in sources:
-        if not source.exists():
+        if not exists(source):
             raise FeatshardError(f"{printable(str(source))} does not exist.")
 
 
@@ -77,9 +78,9 @@ def _files(sources: Sequence[Path], name: str | None) -> Iterator[FoundFile]:
     visited: set[str] = set()
     links: deque[_Folder] = deque()
     for given in sources:
-        folder = given if given.is_dir() else given.parent
+        folder = given if is_folder(given) else given.parent
         real_folder, source = os.path.realpath(folder), source_of(folder, name)
-        if given.is_dir():
+        if is_folder(given):
             yield from _walk(_Folder(real_folder, os.path.abspath(folder), source), visited, links)
         else:
             path = os.path.join(real_folder, given.name)

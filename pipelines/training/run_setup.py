@@ -22,6 +22,7 @@ from featshard.store import FeatshardError, FeatureStore
 from featshard.store.files import write_atomically
 from featshard.store.layout.versions import Version, describe_differences, group_name
 from featshard.store.locks import exclusively
+from featshard.store.presence import exists, is_file
 from featshard.store.wording import examples
 
 LOCK = ".lock"
@@ -42,7 +43,7 @@ def offered_features(store: FeatureStore, feature_set: str | None, earlier: Run 
 def dataset_for(folder: Path, store: FeatureStore, load: Callable[..., Dataset]) -> Dataset:
     """A run of version 0.1 goes on with its data as that version read and split it."""
     dataset = load()
-    if (folder / run_folder.DESCRIPTION).is_file():
+    if is_file(folder / run_folder.DESCRIPTION):
         stored = Run.open(folder).description.data_sha256
         if data_digest(store, dataset) != stored and data_digest(store, first := load(first_rules=True)) == stored:
             remark = (
@@ -99,7 +100,7 @@ def refuse_leaks(store: FeatureStore, dataset: Dataset, concepts: ConceptRecipe)
 @contextmanager
 def claimed(folder: Path) -> Iterator[Run | None]:
     """Lock a run's folder. Gives the run that is there already, if any."""
-    if folder.is_file():
+    if is_file(folder):
         raise FeatshardError(f"{folder} is a file. A run is a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     names = {path.name for path in folder.iterdir()}
@@ -107,9 +108,9 @@ def claimed(folder: Path) -> Iterator[Run | None]:
         raise FeatshardError(f"{folder} holds other files. Give a new or empty folder for the run.")
     with exclusively(folder / LOCK, f"Another job is training {folder}."):
         for draft in folder.glob(".*.draft"):
-            if draft.is_file():  # a folder is that of an output, such as captions, that the user keeps here
+            if is_file(draft):  # a folder is that of an output, such as captions, that the user keeps here
                 draft.unlink()
-        yield Run.open(folder) if (folder / run_folder.DESCRIPTION).exists() else None
+        yield Run.open(folder) if exists(folder / run_folder.DESCRIPTION) else None
 
 
 def begin_run(
@@ -132,7 +133,7 @@ def resumed(
     """What goes on in a folder that holds a run. It keeps its features if the store has newer ones, and takes
     some changes to its schedule. Any other difference is refused."""
     stored, checkpoint = existing.description, existing.folder / run_folder.CHECKPOINT
-    if (existing.folder / run_folder.WEIGHTS).exists() and not checkpoint.exists():
+    if exists(existing.folder / run_folder.WEIGHTS) and not exists(checkpoint):
         raise FeatshardError(
             f"{existing.folder} holds a trained run without its {run_folder.CHECKPOINT}. Give a new folder. "
             "With --init, it starts from this run's weights."

@@ -10,6 +10,7 @@ from featshard.pipelines.viewing.findings import WEAK_MARK, describe
 from featshard.pipelines.viewing.photo_files import original_photo
 from featshard.store import FeatshardError, FeatureStore
 from featshard.store.outputs import Output
+from featshard.store.presence import exists
 
 CONCEPTS_SHOWN = 8
 LABELS_SHOWN = 12
@@ -33,7 +34,7 @@ def show(
         raise FeatshardError(
             f"{info.id} was imported without its photograph. Run `featshard link`, or give --original."
         )
-    if place.exists() and path.exists() and place.samefile(path):
+    if exists(place) and exists(path) and place.samefile(path):
         raise FeatshardError(f"{place} is the original photograph. Write the picture somewhere else.")
     if Image.registered_extensions().get(place.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
         raise FeatshardError(f"{place}: end the name in .png, .jpg or .webp.")

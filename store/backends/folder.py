@@ -19,6 +19,7 @@ from featshard.store.errors import MISSING, FeatshardError
 from featshard.store.files import replace_durably, sync
 from featshard.store.layout.manifest import INDEX, MANIFEST, SHARDS, SPARE, copies, is_store
 from featshard.store.locks import exclusively
+from featshard.store.presence import is_file
 
 LOCK = "writer.lock"
 SCRATCH = "scratch"
@@ -118,7 +119,7 @@ class _FolderChanges(Changes):
 
 
 def _make_folder(root: Path) -> None:
-    if root.is_file():
+    if is_file(root):
         raise FeatshardError(f"{root} is a file. A store is a folder.")
     root.mkdir(parents=True, exist_ok=True)
     names = {name for name in os.listdir(root) if not name.startswith(".")} - {"lost+found"}

@@ -7,6 +7,7 @@ from pathlib import Path
 from featshard.store.errors import FeatshardError, check_choice
 from featshard.store.formats import IMPORT_FORMATS, npz, tsv
 from featshard.store.formats.rows import Features, PassOver, Row
+from featshard.store.presence import is_file, is_folder
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -34,9 +35,9 @@ def writer_of(format: str) -> Callable[[Path, Iterable[tuple[str, Features]]], N
 
 
 def _evident_format(path: Path) -> str | None:
-    if path.is_dir() or path.suffix.lower() in (".npz", ".npy"):
+    if is_folder(path) or path.suffix.lower() in (".npz", ".npy"):
         return "npz"
-    if not path.is_file():  # a pipe can be read only once
+    if not is_file(path):  # a pipe can be read only once
         return None
     with path.open("rb") as file:
         return "hdf5" if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE else None

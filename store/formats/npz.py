@@ -20,6 +20,7 @@ from xxhash import xxh3_64_intdigest
 from featshard.store.errors import FeatshardError
 from featshard.store.formats.named_arrays import Loader, from_named, role_of
 from featshard.store.formats.rows import Features, PassOver, Row, RowError, check_value_count
+from featshard.store.presence import exists, is_folder
 from featshard.store.threads import map_ahead
 
 PREFIXES = {"regions": "cocobu", "grid": "cocotalk"}
@@ -33,10 +34,10 @@ def read(path: Path, pass_over: PassOver) -> Iterator[Row]:
     folder = _feature_folder(path)
     endings = {"fc": "_fc", "boxes": "_box"}
     siblings = {key: folder.with_name(folder.name.removesuffix("_att") + ending) for key, ending in endings.items()}
-    siblings = {key: each for key, each in siblings.items() if each.is_dir()}
+    siblings = {key: each for key, each in siblings.items() if is_folder(each)}
     for name, (file, parts) in _files_by_image(folder, pass_over).items():
         parts |= {key: each / f"{name}.npy" for key, each in siblings.items()}
-        states = [(each.stat().st_size, each.stat().st_ctime_ns) for each in (file, *parts.values()) if each.exists()]
+        states = [(each.stat().st_size, each.stat().st_ctime_ns) for each in (file, *parts.values()) if exists(each)]
         stamp = xxh3_64_intdigest(ascii((name, states)).encode())
         yield Row(name, file.name, stamp, partial(_decode, file, parts, pass_over))
 
@@ -76,9 +77,9 @@ def _feature_folder(path: Path) -> Path:
     inside = sorted(path.glob("*_att/"))
     if len(inside) > 1:
         raise FeatshardError(f"{path} holds {' and '.join(each.name for each in inside)}. Give one of them.")
-    if not path.is_dir():
+    if not is_folder(path):
         raise FeatshardError(f"{path} is not a folder of .npz or .npy files, such as cocobu_att.")
-    if (attention := path.parent / f"{path.name.removesuffix('_box')}_att").is_dir() and path.name.endswith("_box"):
+    if is_folder(attention := path.parent / f"{path.name.removesuffix('_box')}_att") and path.name.endswith("_box"):
         raise FeatshardError(f"{path} holds only boxes. Give {attention}, which brings them along.")
     return Path(os.path.abspath(inside[0] if inside else path))
 
@@ -98,7 +99,7 @@ def _files_by_image(folder: Path, pass_over: PassOver) -> dict[str, tuple[Path, 
         elif suffix.lower() == main:
             images[name] = file, {}
         else:
-            pass_over(f"the folder {file.name}" if file.is_dir() else f"the files *{suffix}" if suffix else file.name)
+            pass_over(f"the folder {file.name}" if is_folder(file) else f"the files *{suffix}" if suffix else file.name)
     return images
 
 

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from featshard.store.backends.storage import Read, ReadInto, Storage, tried_again
 from featshard.store.errors import MISSING, DamagedStoreError, NoStoreError
 from featshard.store.layout.manifest import MANIFEST, Log, Manifest, Part, decode_manifest
+from featshard.store.presence import exists
 
 Problems = dict[str, str]  # by the name of a copy
 _HOST_AND_PORT = re.compile(r".+:\d{1,5}")
@@ -26,8 +27,8 @@ def intact_manifests(storage: Storage, problems: Problems) -> Iterator[Manifest]
     except DamagedStoreError:
         if set(problems.values()) != {MISSING}:
             raise
-        cause = "it does not exist" if (folder := storage.path("")) and not folder.exists() else f"it has no {MANIFEST}"
-        if folder and not folder.exists() and _HOST_AND_PORT.fullmatch(folder.name):
+        cause = "it does not exist" if (folder := storage.path("")) and not exists(folder) else f"it has no {MANIFEST}"
+        if folder and not exists(folder) and _HOST_AND_PORT.fullmatch(folder.name):
             cause += f". For a service, write http://{folder.name}"
         raise NoStoreError(f"{storage.location} is not a feature store: {cause}.") from None
 

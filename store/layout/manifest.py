@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from featshard.store.errors import DamagedStoreError, FeatshardError, NotFoundError
 from featshard.store.layout.versions import Version
+from featshard.store.presence import exists
 
 FORMAT = 2
 FORMATS_READ = (1, 2)  # the first is the second without moves and removals
@@ -143,7 +144,7 @@ def copies(name: str) -> tuple[str, str]:
 
 
 def is_store(root: Path) -> bool:
-    return any((root / name).exists() for name in copies(MANIFEST))
+    return any(exists(root / name) for name in copies(MANIFEST))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -11,6 +11,7 @@ from featshard.extract.detectors.label_lists import OBJECTS_FILE, read_labels
 from featshard.extract.images import DECODING
 from featshard.extract.producer import Producer, Resolve
 from featshard.extract.weights import ModelFile, ModelSource, WeightsError
+from featshard.store.presence import exists, is_file
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
@@ -30,7 +31,7 @@ class DetectronSpec(TwoStageSpec, frozen=True, kw_only=True, tag="detectron2"):
         if not name.startswith(PREFIX):
             return None
         path = Path(name.removeprefix(PREFIX)).expanduser()
-        return cls(name=f"{PREFIX}{path.absolute()}" if path.exists() else name, weights=weights)
+        return cls(name=f"{PREFIX}{path.absolute()}" if exists(path) else name, weights=weights)
 
     def producer(self, resolve: Resolve) -> Producer:
         return DetectronDetector(self)
@@ -88,7 +89,7 @@ def _read_config(name: str) -> Any:
         raise WeightsError(f"detectron2:{name}: give a YAML file, or a model zoo name that ends in .yaml.")
     config = get_cfg()
     try:
-        path = name if Path(name).exists() else model_zoo.get_config_file(name)
+        path = name if exists(Path(name)) else model_zoo.get_config_file(name)
         config.merge_from_file(path, allow_unsafe=False)
     except Exception as error:  # YAML's errors, and yacs's assertions
         raise WeightsError(f"Cannot read the detectron2 configuration {name}: {error}") from error
@@ -102,10 +103,10 @@ def _read_config(name: str) -> Any:
 def _weights(config_name: str, local: str | None) -> ModelFile:
     """Never the configuration's MODEL.WEIGHTS, which names the weights that training began from."""
     if local is not None:
-        if Path(local).is_file():
+        if is_file(Path(local)):
             return ModelFile.at(Path(local))
         return ModelSource(config_name, local, OPTION).file("model_final.pth", "model_final.pkl")
-    if Path(config_name).exists():
+    if exists(Path(config_name)):
         raise WeightsError(f"Give the weights that were trained with {config_name}: {OPTION} FILE.")
     from detectron2 import model_zoo
     from detectron2.utils.file_io import PathManager
@@ -122,7 +123,7 @@ def _labels(config: Any, list_file: Path) -> list[str]:
     from detectron2.data import MetadataCatalog
 
     count = config.MODEL.ROI_HEADS.NUM_CLASSES
-    if list_file.exists():
+    if exists(list_file):
         return read_labels(list_file, count)
     for dataset in config.DATASETS.TRAIN:
         if len(names := MetadataCatalog.get(dataset).get("thing_classes", ())) == count:

@@ -13,6 +13,7 @@ from featshard.extract.producer import Producer, Resolve
 from featshard.extract.settings import DETR
 from featshard.extract.weights import WEIGHTS_FILE_NAMES, ModelSource, WeightsError
 from featshard.store.layout.versions import UNLABELLED
+from featshard.store.presence import exists
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
@@ -53,7 +54,7 @@ class DetrDetector(Detector):
         if config.get("model_type") != "detr" or "id2label" not in config:
             raise WeightsError(f"{source} is not a DETR detector: see model_type and id2label in {self.config.path}.")
         processor: dict[str, Any] = dict(PROCESSOR_DEFAULTS)
-        if source.folder is None or (source.folder / "preprocessor_config.json").exists():
+        if source.folder is None or exists(source.folder / "preprocessor_config.json"):
             processor |= source.file("preprocessor_config.json").json()
         size = SQUARE_SIDE, SQUARE_SIDE
         self.preprocessing = Preprocessing(size=size, mean=processor["image_mean"], std=processor["image_std"])

@@ -8,6 +8,7 @@ from featshard.extract.download import Download
 from featshard.extract.images import DECODING
 from featshard.extract.producer import Producer, Resolve
 from featshard.extract.weights import ModelFile, ModelSource, WeightsError
+from featshard.store.presence import exists
 
 if TYPE_CHECKING:
     from featshard.compute.runtime import Runtime
@@ -84,7 +85,7 @@ class FrcnnDetector(Detector):
 
 def _file(source: ModelSource, name: str) -> ModelFile:
     """From the user's folder if it is there, or else from its authors."""
-    if source.folder and (source.folder / name).exists():
+    if source.folder and exists(source.folder / name):
         return source.file(name)
     try:
         return DOWNLOADS[name].file()
