@@ -21,7 +21,8 @@ from tests.support.stores import add, arrays_of, numbered
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = [marker.parent.name for marker in ROOT.glob("*/py.typed")]
-USED_BY_UVICORN = {"httptools", "uvloop"}  # it takes them when they are there, and they make it faster
+# uvicorn is faster with the first two, and huggingface_hub must not get one version of the third.
+USED_BY_OTHERS = {"httptools", "uvloop", "httpx2"}
 
 
 def copy_source(source):
@@ -101,4 +102,4 @@ def test_the_source_imports_every_dependency():
     required = {canonicalize_name(x) for x in re.findall(r"^[\w-]+", settings["options"]["install_requires"], re.M)}
     text = "".join(path.read_text() for name in PACKAGES for path in (ROOT / name).rglob("*.py"))
     owners, modules = packages_distributions(), set(re.findall(r"^\s*(?:from|import) (\w+)", text, re.M))
-    assert required - {canonicalize_name(x) for module in modules for x in owners.get(module, ())} == USED_BY_UVICORN
+    assert required - {canonicalize_name(x) for module in modules for x in owners.get(module, ())} == USED_BY_OTHERS

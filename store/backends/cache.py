@@ -76,7 +76,7 @@ class Cache:
 
     def _connect(self) -> sqlite3.Connection:
         """Anew each time, which is cheap, and safe across threads and forks."""
-        database = sqlite3.connect(self._path, WAIT_SECONDS, isolation_level=None)
+        database = sqlite3.connect(self._path, timeout=WAIT_SECONDS, isolation_level=None)
         for setting in ("synchronous = off", "secure_delete = fast", "page_size = 16384"):
             database.execute(f"pragma {setting}")
         database.execute("create table if not exists blobs (key text unique, data blob)")
