@@ -6,7 +6,8 @@ A step has 16 images with five captions or samples each, and a greedy baseline. 
 --warm-up steps, so that its captions end; the peer's Up-Down gets our weights instead. With --warm-up 0 our end
 token is suppressed, and every sample and beam runs for 16 words. Where the CPU has bfloat16, the peer runs
 under autocast. It has its features in memory; featshard reads them from the store, and its beam figure is a whole
-caption job, loading included. PEER is a checkout of ruotianluo/ImageCaptioning.pytorch with its `cider` submodule.
+caption job, loading included. PEER is a checkout of ruotianluo/ImageCaptioning.pytorch with its `cider` submodule,
+which needs `six`.
 """
 
 import contextlib
